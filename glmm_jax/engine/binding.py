@@ -1,0 +1,167 @@
+"""Put a model, parameters and data together: trace the user's functions, check them, and lay out the tiles."""
+
+import inspect
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from glmm_jax.engine import tiling
+from glmm_jax.engine.curvature import Dense, Unrolled
+from glmm_jax.engine.data import GroupedData
+from glmm_jax.engine.derivatives import is_float
+from glmm_jax.engine.integrand import Integrand, Parts
+from glmm_jax.engine.model import Model
+from glmm_jax.engine.program import Traced
+from glmm_jax.engine.status import IntegrationWarning
+from glmm_jax.engine.terms import Term, stage
+from glmm_jax.engine.tracing import MAX_UNROLLED, trace
+
+_NUMBERS_PER_ROW = 128  # what a tile may hold for each row of its budget in per-subject matrices and weights
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Piece:
+    """The subjects that share one tile shape: their code, their layout and the inputs of the code's shared stage."""
+
+    integrand: Integrand = field(metadata={"static": True})
+    block: tiling.Block = field(metadata={"static": True})
+    inputs: Parts
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Problem:
+    pieces: tuple[Piece, ...]
+    to_effects: Traced
+    default_start: Any
+
+
+def bind(model: Model, params: Any, data: GroupedData) -> Problem:
+    """Trace anew on every call, so that no closure's values go stale. Compiled code is found again by content."""
+    check_arguments(model, data)
+    if data.dtype == np.float64 and not jax.config.jax_enable_x64:
+        raise RuntimeError(
+            'JAX is in 32-bit mode. Call jax.config.update("jax_enable_x64", True) first, '
+            "or choose single precision with gj.group(..., dtype=jnp.float32)."
+        )
+    coordinates, dtype = model.coordinates, data.dtype
+    arrays, rebuild = _separate(params, dtype)
+    q = coordinates.size
+    algebra = Unrolled(q) if q <= MAX_UNROLLED else Dense(q)
+    effects = [jax.ShapeDtypeStruct((), dtype)] * q if q <= MAX_UNROLLED else [jax.ShapeDtypeStruct((q,), dtype)]
+
+    def entries(tree: Any, *leading: int) -> Any:
+        return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((*leading, *leaf.shape[1:]), leaf.dtype), tree)
+
+    def flat(u: list[jax.Array]) -> jax.Array:
+        return jnp.stack(u) if q <= MAX_UNROLLED else u[0]
+
+    def table(subject: Any) -> dict[str, Any]:
+        return {} if data.subjects is None else {"subject": subject}
+
+    def density(arrays: list[jax.Array], u: list[jax.Array], subject: Any) -> jax.Array:
+        given = {"params": rebuild(arrays), "b": coordinates.to_effects(flat(u)), **table(subject)}
+        total = call_scalar(model.log_density, "log_density", given) + coordinates.log_jacobian(flat(u))
+        if model.subject_term is not None:
+            total += call_scalar(model.subject_term, "subject_term", given)
+        return total.astype(dtype)
+
+    def likelihood(arrays: list[jax.Array], u: list[jax.Array], rest: Any) -> jax.Array:
+        rows = dict(zip(("rows", "mask"), rest[0], strict=True)) if model.whole_subjects else {"row": rest[0]}
+        given = {"params": rebuild(arrays), "b": coordinates.to_effects(flat(u)), **rows, **table(rest[1])}
+        return call_scalar(model.log_likelihood, "log_likelihood", given).astype(dtype)
+
+    subject = entries(data.subjects)
+    prior = stage(density, arrays, effects, subject, unroll_data=True)
+
+    def piece(rows: Any, layout: Callable[..., tiling.Block], *shape: Any) -> Piece:
+        staged = prior, stage(likelihood, arrays, effects, (rows, subject), unroll_data=not model.whole_subjects)
+        terms, inputs = Parts(*(term for term, _ in staged)), Parts(*(values for _, values in staged))
+        _check_code(terms, inputs, dtype)
+        budget = tiling.rows_per_tile()
+        per_slot = 4 * q * q + sum(term.size(set(term.varying).intersection(term.inner.inputs)) for term in terms)
+        block = layout(*shape, budget, max(_NUMBERS_PER_ROW * budget // per_slot, 1))
+        return Piece(Integrand(terms, algebra, model.whole_subjects, data.has_empty_subjects), block, inputs)
+
+    if model.whole_subjects:
+        pieces = [
+            piece((entries(data.rows, width), jax.ShapeDtypeStruct((width,), bool)), tiling.unsplit_block, width, *rest)
+            for width, *rest in tiling.whole_subject_classes(data.size_classes)
+        ]
+    else:
+        pieces = [piece(entries(data.rows), tiling.row_block, data.size_classes)]
+    to_effects = trace(coordinates.to_effects, jax.ShapeDtypeStruct((q,), dtype))
+    return Problem(tuple(pieces), to_effects, coordinates.start.astype(dtype))
+
+
+def check_arguments(model: Any, data: Any) -> None:
+    if not isinstance(model, Model):
+        raise TypeError(f"model must be a gj.Model, not {type(model).__name__}.")
+    if not isinstance(data, GroupedData):
+        raise TypeError(f"data must come from gj.group(rows, by=labels), not be a {type(data).__name__}.")
+    if model.subject_term is not None and data.subjects is None:
+        raise ValueError("The model has a subject_term, so the data need a table: gj.group(..., subjects=table).")
+
+
+def _separate(params: Any, dtype: np.dtype) -> tuple[list[Any], Callable[[list[Any]], Any]]:
+    """The arrays and floats of `params` at the working precision, and a way to put them back among the rest."""
+    leaves, structure = jax.tree.flatten(params)
+
+    def promote(leaf: Any) -> Any:
+        leaf = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
+        return leaf.astype(dtype) if is_float(leaf) and leaf.dtype != dtype else leaf
+
+    numeric = [k for k, leaf in enumerate(leaves) if is_numeric(leaf) and not isinstance(leaf, int)]
+
+    def rebuild(arrays: list[Any]) -> Any:
+        new = dict(zip(numeric, arrays, strict=True))
+        return structure.unflatten([new.get(k, leaf) for k, leaf in enumerate(leaves)])
+
+    return [promote(leaves[k]) for k in numeric], rebuild
+
+
+def is_numeric(leaf: Any) -> bool:
+    if hasattr(leaf, "__array__") and not isinstance(leaf, jax.Array):
+        return np.asarray(leaf).dtype.kind in "biuf"
+    return isinstance(leaf, jax.Array | float | int)
+
+
+def call_scalar(function: Callable[..., Any], name: str, arguments: dict[str, Any]) -> jax.Array:
+    """Call one of the user's functions, and explain the usual mistakes."""
+    try:
+        result = function(*arguments.values())
+    except TypeError:
+        try:
+            inspect.signature(function).bind(*arguments.values())
+        except TypeError:
+            raise TypeError(f"{name} must take ({', '.join(arguments)}) for this model and these data.") from None
+        raise
+    if not is_numeric(result) or jnp.shape(result) != ():
+        found = f"an array of shape {jnp.shape(result)}" if is_numeric(result) else type(result).__name__
+        raise ValueError(f"{name} must return a scalar, but returned {found}. Sum the terms, or index b, as in b[0].")
+    return jnp.asarray(result)
+
+
+def _check_code(terms: Parts, inputs: Parts, dtype: np.dtype) -> None:
+    term: Term
+    for name, term, values in zip(("log_density", "log_likelihood"), terms, inputs, strict=True):
+        if "custom_vjp_call" in term.inner.primitives:
+            raise TypeError(
+                f"{name} uses a jax.custom_vjp function of the effects, which has no forward-mode derivative and so "
+                "gives no curvature. With diffrax, pass adjoint=diffrax.DirectAdjoint() and throw=False to "
+                "diffeqsolve; otherwise write the rule with jax.custom_jvp."
+            )
+        types = [term.inner.types[node] for step in term.shared.steps if not step.inputs for node in step.outputs]
+        if dtype == np.float64 and any(is_float(x) and x.dtype != dtype for x in (*values.values(), *types)):
+            warnings.warn(
+                f"{name} has captured float32 arrays, which limit the result to single precision. Build them with "
+                'NumPy, or call jax.config.update("jax_enable_x64", True) before creating them.',
+                IntegrationWarning,
+                stacklevel=2,
+            )

@@ -1,0 +1,114 @@
+"""Rows sorted by subject, as a pytree, and minibatches of them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from glmm_jax.engine.labels import LabelTable
+
+SizeClasses = tuple[tuple[int, int], ...]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class GroupedData:
+    """What `group` returns. Pass it to jitted functions as an argument, like any pytree.
+
+    Attributes:
+        rows: the rows, each subject's together and in their original order.
+        subjects: the table of subjects in the order of `labels`, or None.
+        weights: each subject's weight in the total log likelihood.
+        counts: each subject's number of rows.
+    """
+
+    rows: Any
+    subjects: Any
+    weights: jax.Array
+    counts: jax.Array
+    starts: jax.Array
+    seeds: jax.Array
+    label_index: jax.Array
+    # The layout: subjects from the largest to the smallest, and (room for rows, number of subjects) in that order.
+    by_size: jax.Array
+    size_classes: SizeClasses = field(metadata={"static": True})
+    has_empty_subjects: bool = field(metadata={"static": True})
+    label_table: LabelTable | None = field(metadata={"static": True})
+    dtype: np.dtype = field(metadata={"static": True})
+
+    @property
+    def labels(self) -> np.ndarray:
+        """The subjects' labels, sorted. Every per-subject result is in this order."""
+        assert self.label_table is not None
+        return self.label_table.labels[np.asarray(self.label_index)]
+
+    @property
+    def n_subjects(self) -> int:
+        return sum(count for _, count in self.size_classes)
+
+    @property
+    def n_rows(self) -> int:
+        return int(np.sum(np.asarray(self.counts)))
+
+    def __repr__(self) -> str:
+        return f"GroupedData({self.n_subjects} subjects, {self.dtype})"
+
+    def batches(self, size: int, key: jax.Array) -> Iterator["GroupedData"]:
+        """One pass over the subjects, in random minibatches of `size` subjects.
+
+        Weights make each batch's log likelihood unbiased for the total, and their mean over a pass equal to it.
+        A batch takes one subject from each of `size` strata of similar row counts. So all batches have one layout,
+        whatever the key, and a jitted training step compiles once.
+        """
+        if not isinstance(size, int | np.integer) or size < 1:
+            raise ValueError(f"size must be a positive whole number of subjects, not {size!r}.")
+        return self._batches(min(size, self.n_subjects), np.random.default_rng(np.asarray(jax.random.key_data(key))))
+
+    def _batches(self, size: int, rng: np.random.Generator) -> Iterator["GroupedData"]:
+        host = jax.tree.map(np.asarray, self)
+        strata = np.array_split(host.by_size, size)
+        n_batches = len(strata[0])
+        # A stratum that is one short repeats a subject, whose two visits share its weight.
+        chosen = np.stack([rng.permutation(np.resize(rng.permutation(s), n_batches)) for s in strata], axis=1)
+        weights = host.weights * n_batches / np.bincount(chosen.ravel())
+        room = np.array([host.counts[stratum].max() for stratum in strata])
+        starts = np.cumsum(room) - room
+        slot = np.repeat(np.arange(size), room)
+        offset = np.arange(len(slot)) - starts[slot]
+        last_row = len(jax.tree.leaves(host.rows)[0]) - 1
+        for subjects in chosen:
+            rows = np.minimum(host.starts[subjects][slot] + offset, last_row)
+            order = np.argsort(subjects)
+            kept = subjects[order]
+            yield to_device(
+                replace(
+                    self,
+                    rows=take(host.rows, rows),
+                    subjects=take(host.subjects, kept),
+                    weights=weights[kept].astype(self.dtype),
+                    counts=host.counts[kept],
+                    starts=starts[order].astype(host.starts.dtype),
+                    seeds=host.seeds[kept],
+                    label_index=host.label_index[kept],
+                    by_size=np.argsort(order).astype(host.by_size.dtype),
+                    size_classes=size_classes(room),
+                )
+            )
+
+
+def take(tree: Any, index: Any) -> Any:
+    """Entries of every leaf along its first axis."""
+    return jax.tree.map(lambda leaf: leaf.take(index, axis=0, mode="clip"), tree)
+
+
+def size_classes(counts: np.ndarray) -> SizeClasses:
+    sizes, how_many = np.unique(counts, return_counts=True)
+    return tuple(zip(sizes[::-1].tolist(), how_many[::-1].tolist(), strict=True))
+
+
+def to_device(data: GroupedData) -> GroupedData:
+    """Move to the default device at full precision, whatever mode JAX is in and even inside a trace."""
+    with jax.enable_x64(True), jax.ensure_compile_time_eval():
+        return jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Array) else jax.device_put(leaf), data)

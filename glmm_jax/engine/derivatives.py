@@ -1,0 +1,59 @@
+"""Helpers for custom derivative rules."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
+
+
+@jax.custom_jvp
+def guard(keep: jax.Array, x: jax.Array) -> jax.Array:
+    """`x`, with its derivatives cut where `keep` is false.
+
+    Masking an output is not enough: its zero cotangent times a NaN partial derivative is NaN. Selecting at the input
+    discards that NaN before it is summed with other subjects' gradients.
+    """
+    return x
+
+
+@guard.defjvp
+def _guard_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[jax.Array, jax.Array]:
+    keep, x = primals
+    return guard(keep, x), jnp.where(keep, tangents[1], 0)
+
+
+def perturbed(primals: Any, tangents: Any) -> tuple[list[jax.Array], list[jax.Array], Callable[[list[jax.Array]], Any]]:
+    """The leaves that really move, their tangents, and a function that puts new values back in their places.
+
+    Differentiating the rest would waste time, and could give 0 × inf, as for the square root of a time of zero.
+    """
+    leaves, structure = jax.tree.flatten(primals)
+    dots = structure.flatten_up_to(tangents)
+    moving = [k for k, dot in enumerate(dots) if not isinstance(dot, SymbolicZero) and is_float(leaves[k])]
+
+    def rebuild(values: list[jax.Array]) -> Any:
+        new = dict(zip(moving, values, strict=True))
+        return structure.unflatten([new.get(k, leaf) for k, leaf in enumerate(leaves)])
+
+    return [leaves[k] for k in moving], [dots[k] for k in moving], rebuild
+
+
+def zero_tangent(x: jax.Array) -> Any:
+    return jnp.zeros_like(x) if is_float(x) else np.zeros(x.shape, jax.dtypes.float0)
+
+
+def is_float(x: Any) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.floating)
+
+
+def lanewise(per_lane: jax.Array, x: jax.Array, axis: int = 0) -> jax.Array:
+    """`per_lane`, shaped to broadcast along `axis` of `x`."""
+    return per_lane.reshape(per_lane.shape + (1,) * (x.ndim - axis - 1))
+
+
+def select(condition: jax.Array, if_true: Any, if_false: Any) -> Any:
+    """Choose lane by lane between two pytrees with lanes first."""
+    return jax.tree.map(lambda a, b: jnp.where(lanewise(condition, a), a, b), if_true, if_false)

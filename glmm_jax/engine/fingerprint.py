@@ -1,0 +1,68 @@
+"""Keys that are equal exactly when two traced operations compute the same thing."""
+
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+# Custom derivative rules are stored as new closures on every trace; their name and primal code identify them.
+_RULE_HOLDERS = ("custom_jvp_call", "custom_vjp_call")
+_JAXPRS = (core.Jaxpr, core.ClosedJaxpr)
+
+
+def equation_key(equation: core.JaxprEqn) -> Hashable:
+    params = equation.params
+    if equation.primitive.name in _RULE_HOLDERS:
+        params = {name: _rule_key(value) for name, value in params.items()}
+    return equation.primitive, tuple((name, _key(value)) for name, value in sorted(params.items()))
+
+
+def array_key(value: Any) -> Hashable:
+    array = np.asarray(value)
+    return array.dtype, array.shape, array.tobytes()
+
+
+def primitive_names(equation: core.JaxprEqn) -> Iterator[str]:
+    """The primitives of an equation and of the code nested in it."""
+    yield equation.primitive.name
+    for jaxpr in core.jaxprs_in_params(equation.params):
+        for inner in jaxpr.eqns:
+            yield from primitive_names(inner)
+
+
+def _rule_key(value: Any) -> Any:
+    if isinstance(value, (*_JAXPRS, bool, int)):
+        return value
+    return getattr(getattr(value, "debug_info", None), "func_src_info", None)
+
+
+def _key(value: Any) -> Hashable:
+    if isinstance(value, _JAXPRS):
+        return _jaxpr_key(getattr(value, "jaxpr", value)), _key(tuple(getattr(value, "consts", ())))
+    if isinstance(value, tuple | list):
+        return tuple(map(_key, value))
+    if isinstance(value, np.ndarray | jax.Array):
+        is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+        return array_key(jax.random.key_data(value) if is_key else value)
+    try:
+        hash(value)
+    except TypeError:
+        return object()  # equal to nothing: costs a compilation, never a wrong reuse
+    return value
+
+
+def _jaxpr_key(jaxpr: core.Jaxpr) -> Hashable:
+    numbers: dict[Any, int] = {}
+
+    def name(atoms: Any) -> Hashable:
+        return tuple(
+            array_key(atom.val)
+            if isinstance(atom, core.Literal)
+            else (numbers.setdefault(atom, len(numbers)), atom.aval)
+            for atom in atoms
+        )
+
+    inputs = name([*jaxpr.constvars, *jaxpr.invars])
+    return inputs, tuple((equation_key(e), name(e.invars), name(e.outvars)) for e in jaxpr.eqns), name(jaxpr.outvars)

@@ -1,0 +1,166 @@
+"""h(u) and its first two derivatives for every subject of a tile."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from glmm_jax.engine.curvature import Algebra, Dense, Vector
+from glmm_jax.engine.data import take
+from glmm_jax.engine.derivatives import guard, is_float, lanewise
+from glmm_jax.engine.program import Values
+from glmm_jax.engine.terms import Term, expansion
+from glmm_jax.engine.tiling import Tile
+
+_MAX_PER_LANE = 64
+
+
+class Parts(NamedTuple):
+    """Something for each of h's two terms."""
+
+    density: Any  # the effects' density, Jacobian and subject term: one lane for each subject
+    likelihood: Any  # one lane for each strip of rows
+
+
+@dataclass(frozen=True)
+class Integrand:
+    """The code of h, without its data. Hashable, and equal for models that compute the same thing.
+
+    Whatever depends on parameters is copied to each subject's lane. Lanes then share nothing, which gives
+    per-subject derivatives at no cost and keeps a failed subject's NaN out of the others' gradient.
+    """
+
+    terms: Parts
+    algebra: Algebra
+    whole_subjects: bool
+    has_empty_subjects: bool
+
+    def shared(self, inputs: Parts) -> Parts:
+        return Parts(*(term.shared.stage(values) for term, values in zip(self.terms, inputs, strict=True)))
+
+    def fixed(self, inputs: Parts, tile: Tile, rows: Any, subjects: Any) -> Parts:
+        """All that depends on data alone, from a tile's `(width, strips)` rows and its slots' table entries."""
+        if self.whole_subjects:
+            rows = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), (rows, tile.mask))
+        data = Parts(subjects, (rows, _to_strips(tile, subjects)))
+
+        def run(term: Term, values: Values, data: Any) -> Values:
+            leaves = dict(zip(term.data, jax.tree.leaves(data), strict=True))
+            return term.fixed.stage({**term.constant.stage(values), **leaves})
+
+        return Parts(*map(run, self.terms, inputs, data))
+
+    def hoist(self, shared: Parts, fixed: Parts, tile: Tile, keep: jax.Array | None = None) -> Parts:
+        """The inputs of the inner stages. Derivatives flow only through the subjects in `keep`."""
+        return Parts(*map(_hoist, self.terms, shared, fixed, (tile._replace(owner=None), tile), (keep, keep)))
+
+    def map_lanes(self, function: Callable[..., jax.Array], tile: Tile, per_subject: Any, values: Parts) -> Parts:
+        """`function(x, per_subject)` for each value x that has lanes, with `per_subject` broadcast to match."""
+        per_lane = Parts(per_subject, _to_strips(tile, per_subject))
+        return Parts(*map(_map_lanes, self.terms, (function, function), per_lane, values))
+
+    def heights(self, tile: Tile, values: Parts, u: Vector) -> Parts:
+        """The two terms of h."""
+
+        def height(term: Term, inputs: Values) -> list[jax.Array]:
+            return term.inner.over_lanes(inputs)
+
+        return Parts(*(outputs[0] for outputs in self._evaluate(height, tile, values, u)))
+
+    def expand(self, tile: Tile, values: Parts, u: Vector) -> tuple[jax.Array, Vector, Any]:
+        """h, its gradient and H = -∇²h."""
+        q = self.algebra.size
+        if isinstance(self.algebra, Dense):
+
+            def slope(u: jax.Array) -> tuple[jax.Array, jax.Array]:
+                height, pull = jax.vjp(lambda u: sum(self.heights(tile, values, (u,))), u)
+                return pull(jnp.ones_like(height))[0], height
+
+            def column(direction: jax.Array) -> Any:
+                return jax.jvp(slope, u, (jnp.broadcast_to(-direction, u[0].shape),), has_aux=True)
+
+            gradient, curvature, height = jax.vmap(column, out_axes=(None, 1, None))(jnp.eye(q, dtype=u[0].dtype))
+            return height, (gradient,), curvature
+
+        def derivatives(term: Term, inputs: Values) -> list[jax.Array]:
+            traced, nodes = expansion(term.inner, term.effects)
+            renamed = {argument: inputs[node] for argument, node in zip(traced.arguments, nodes, strict=True)}
+            return traced.program.over_lanes({**traced.captured, **renamed})
+
+        totals = [a + b for a, b in zip(*self._evaluate(derivatives, tile, values, u), strict=True)]
+        return totals[0], tuple(totals[1 : q + 1]), tuple(totals[q + 1 :])
+
+    def _evaluate(self, run: Callable[[Term, Values], list[jax.Array]], tile: Tile, values: Parts, u: Vector) -> Parts:
+        density, likelihood = self.terms
+        slots = tile.live.shape
+        inputs = {**values.likelihood, **dict(zip(likelihood.effects, _to_strips(tile, u), strict=True))}
+        if self.has_empty_subjects:  # their strips hold another subject's row
+            inputs = _map_lanes(likelihood, _guarded, tile.mask[0], inputs)
+
+        def total(terms: jax.Array) -> jax.Array:
+            if self.whole_subjects:
+                return jnp.where(tile.mask[0], terms, 0)
+            strips = SUM(jnp.where(tile.mask, terms, 0))
+            return (
+                strips
+                if tile.owner is None
+                else jax.ops.segment_sum(strips, tile.owner, *slots, mode="promise_in_bounds")
+            )
+
+        priors = run(density, {**values.density, **dict(zip(density.effects, u, strict=True))})
+        return Parts([jnp.broadcast_to(prior, slots) for prior in priors], list(map(total, run(likelihood, inputs))))
+
+
+import os
+
+SUM = {
+    "sum": lambda x: x.sum(0),
+    "dot": lambda x: jnp.ones(len(x), x.dtype) @ x,
+    "add": lambda x: sum(list(x)[1:], x[0]),
+}[os.environ.get("SUM", "sum")]
+
+
+def _to_strips(tile: Tile, per_subject: Any) -> Any:
+    return per_subject if tile.owner is None else take(per_subject, tile.owner)
+
+
+def _guarded(x: jax.Array, keep: jax.Array) -> jax.Array:
+    return guard(keep, x) if is_float(x) else x
+
+
+def _map_lanes(term: Term, function: Callable[..., jax.Array], per_lane: Any, values: Values) -> Values:
+    def apply(node: int, x: jax.Array) -> jax.Array:
+        depth = term.inner.depth(node, x)
+        return function(x, jax.tree.map(lambda y: lanewise(y, x, depth - 1), per_lane)) if depth else x
+
+    return {node: apply(node, x) for node, x in values.items()}
+
+
+def _hoist(term: Term, shared: Values, fixed: Values, tile: Tile, keep: jax.Array | None) -> Values:
+    lanes = tile.live.shape if tile.owner is None else tile.owner.shape
+    keep = _to_strips(tile, keep)
+
+    def with_lanes(values: Values, nodes: Any) -> Values:
+        bare = [node for node in nodes if node in values and not term.inner.depth(node, values[node])]
+        return {**values, **{node: jnp.broadcast_to(values[node], lanes + values[node].shape) for node in bare}}
+
+    def guarded(values: Values) -> Values:
+        return values if keep is None else _map_lanes(term, _guarded, keep, values)
+
+    # A caller that wants per-subject scores has already given each subject its copy.
+    given = {node: _to_strips(tile, x) for node, x in shared.items() if term.inner.depth(node, x)}
+    values = {**fixed, **shared, **given}
+    used = set(term.varying).intersection(node for step in term.hoisted.steps for node in step.inputs)
+    if given or term.size(used) <= _MAX_PER_LANE:
+        return term.hoisted.stage(guarded(with_lanes(values, term.varying)))
+    if keep is not None:
+        # Copying a network's weights would be slow. Instead a failed subject borrows a healthy lane's data.
+        donor = jnp.where(keep, jnp.arange(len(keep)), keep.argmax())
+        depths = {node: term.inner.depth(node, x) for node, x in values.items()}
+        values = {
+            node: x.take(donor, depths[node] - 1, mode="clip") if depths[node] else _guarded(x, keep.any())
+            for node, x in values.items()
+        }
+    return guarded(with_lanes(term.hoisted.stage(values), term.varying))

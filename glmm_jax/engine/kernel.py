@@ -1,0 +1,105 @@
+"""One tile, from data to log likelihoods: find the modes, take the curvature, reduce over the rule's points."""
+
+import math
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+
+from glmm_jax.engine.curvature import Vector
+from glmm_jax.engine.derivatives import select
+from glmm_jax.engine.implicit import moving_mode
+from glmm_jax.engine.integrand import Integrand, Parts
+from glmm_jax.engine.mode_search import MAX_STEPS, find_mode
+from glmm_jax.engine.points import Draws, Points
+from glmm_jax.engine.reduction import SAVED, Frame, reduce_points
+from glmm_jax.engine.sampling_diagnostics import Diagnostics, diagnose
+from glmm_jax.engine.status import Status, has_value
+from glmm_jax.engine.tiling import Tile
+
+
+class Peak(NamedTuple):
+    """Each subject's h around its mode, differentiable in the parameters."""
+
+    frame: Frame
+    height: jax.Array
+    log_det: jax.Array
+    status: jax.Array
+
+
+class TileResult(NamedTuple):
+    """Slots come first in every field. Modes are flat and unconstrained."""
+
+    log_likelihood: Any
+    mode: Any
+    status: Any
+    log_height: Any
+    log_det: Any
+    diagnostics: Diagnostics | None
+
+
+def find_peak(
+    integrand: Integrand,
+    shared: Parts,
+    fixed: Parts,
+    tile: Tile,
+    start: jax.Array,
+    default_start: jax.Array,
+    max_steps: Any = MAX_STEPS,
+) -> Peak:
+    """`start` is `(slots, q)`. Where it is NaN, or h is not finite there, the search begins at `default_start`."""
+    algebra = integrand.algebra
+    *frozen, start, default_start = lax.stop_gradient((shared, fixed, start, default_start))
+    fallback = jnp.broadcast_to(default_start, start.shape)
+    starts = [algebra.from_array(x.T) for x in (jnp.where(jnp.isfinite(start), start, fallback), fallback)]
+    expand = partial(integrand.expand, tile, integrand.hoist(*frozen, tile))
+    search = find_mode(expand, algebra, *starts, tile.live, max_steps)
+    search = jax.tree.map(lambda x: checkpoint_name(x, SAVED), search)
+
+    found = search.status == Status.OK
+    values = integrand.hoist(shared, fixed, tile, keep=found)
+    mode = moving_mode(integrand, tile, values, search.mode)
+    height, _, curvature = integrand.expand(tile, values, mode)
+    factor = algebra.factor(curvature)
+    # At a true mode the last, tiny step leaves the curvature as it was.
+    regular = factor.definite & (jnp.abs(factor.log_det - search.log_det) < 0.1) & jnp.isfinite(height)
+    status = jnp.where(found & ~regular, int(Status.NOT_POSITIVE_DEFINITE), search.status)
+    return Peak(Frame(values, mode, factor.root), height, factor.log_det, status)
+
+
+def rule_frame(integrand: Integrand, peak: Peak, points: Points) -> tuple[Frame, jax.Array]:
+    """Where a rule's points are placed, and the log volume of that map."""
+    if not points.absolute:
+        return peak.frame, -0.5 * peak.log_det
+    zeros = jnp.zeros_like(peak.height)
+    origin: Vector = jax.tree.map(jnp.zeros_like, peak.frame.centre)
+    return Frame(peak.frame.values, origin, integrand.algebra.identity(zeros)), zeros
+
+
+def integrate_peak(
+    integrand: Integrand, tile: Tile, peak: Peak, points: Points | None, with_tail: bool = False
+) -> TileResult:
+    found, status, diagnostics = peak.status == Status.OK, peak.status, None
+    if points is None:
+        value = peak.height + 0.5 * (integrand.algebra.size * math.log(2 * math.pi) - peak.log_det)
+    else:
+        frame, log_volume = rule_frame(integrand, peak, points)
+        prior = lax.stop_gradient(integrand.heights(tile, peak.frame.values, peak.frame.centre).density)
+        log_total, sums = reduce_points(integrand, with_tail, tile, points, prior, frame)
+        value, status = log_total + log_volume, jnp.where(found, sums.status, status)
+        if isinstance(points, Draws):
+            diagnostics = diagnose(lax.stop_gradient(sums), points)
+
+    value, diagnostics = blank_unless(has_value(status), (value, diagnostics))
+    ledger = integrand.algebra.to_array(peak.frame.centre).T, peak.height, peak.log_det
+    mode, height, log_det = blank_unless(found, ledger)
+    value = jnp.where(status == Status.INFINITE_DENSITY, jnp.inf, value)
+    return TileResult(value, mode, status, height, log_det, diagnostics)
+
+
+def blank_unless(condition: jax.Array, tree: Any) -> Any:
+    """NaN for the other subjects: a failure must never look like a number."""
+    return select(condition, tree, jax.tree.map(lambda x: jnp.full_like(x, jnp.nan), tree))

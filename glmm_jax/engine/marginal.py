@@ -1,0 +1,165 @@
+"""Marginal likelihoods: the traceable front door of the engine."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import keystr
+
+from glmm_jax.engine.binding import Problem, bind, call_scalar
+from glmm_jax.engine.data import GroupedData
+from glmm_jax.engine.grouping import group
+from glmm_jax.engine.kernel import integrate_peak
+from glmm_jax.engine.model import Model
+from glmm_jax.engine.points import Points
+from glmm_jax.engine.rules import Laplace, Rule, check_rule
+from glmm_jax.engine.status import IntegrationWarning, Status, describe, has_value, name_subjects
+from glmm_jax.engine.sweep import sweep
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Integral:
+    """One entry for each subject, in the order of `data.labels`.
+
+    Attributes:
+        log_likelihood: the log marginal likelihood, without the subject's weight. NaN if the subject failed.
+        mode: the mode of h, laid out like the model's effects.
+        status: a `Status` code.
+        log_height: h at the mode.
+        log_det: log|H|, where H = -∇²h at the mode, in unconstrained coordinates.
+        standard_error: the sampling error of `log_likelihood`. This and the rest are NaN except under `Importance`.
+        ess: the effective sample size of the weights.
+        max_weight: the largest weight, as a share of their sum.
+        pareto_k: the tail shape of the weights. Above 0.7, the estimate and its standard error are unreliable.
+    """
+
+    log_likelihood: jax.Array
+    mode: Any
+    status: jax.Array
+    log_height: jax.Array
+    log_det: jax.Array
+    standard_error: jax.Array
+    ess: jax.Array
+    max_weight: jax.Array
+    pareto_k: jax.Array
+
+    @property
+    def ok(self) -> jax.Array:
+        return self.status == Status.OK
+
+
+def log_marginal(
+    model: Model, params: Any, data: GroupedData, method: Rule = Laplace(), *, start: Any = None
+) -> jax.Array:
+    """The log likelihood Σ_i weight_i log ∫ p(y_i | b) p(b) db, with all constants. NaN if a subject fails.
+
+    Works under `jit`, `grad`, `jvp`, `hessian` and `vmap`. Arguments are those of `integrate`, which tells why a
+    subject failed. Outside `jit` a failure gives a warning, and one caused by NaN data an error.
+    """
+    total, status = _log_marginal(*prepare(model, params, data, method, start))
+    if is_concrete(status, data) and (missing := describe_missing(data, np.asarray(status))):
+        raise ValueError(missing)
+    report(status, data)
+    return total
+
+
+def integrate(model: Model, params: Any, data: GroupedData, method: Rule = Laplace(), *, start: Any = None) -> Integral:
+    """Each subject's log marginal likelihood, mode, status and diagnostics.
+
+    Args:
+        model: a `Model`.
+        params: any pytree, handed to the model's functions. Leaves other than arrays and floats pass through.
+        data: the result of `group`.
+        method: `Laplace()`, `Quadrature(nodes)` or `Importance(draws, key)`.
+        start: where to start the mode search, such as an earlier result's `mode`.
+
+    A failed subject leaves the others alone: `jnp.where(out.ok, out.log_likelihood, 0).sum()` has finite gradients.
+    """
+    result = _integrate(*prepare(model, params, data, method, start), with_tail=True)
+    report(result.status, data)
+    return result
+
+
+def log_integral(
+    h: Callable[[Any], jax.Array], start: Any, method: Rule = Laplace(), *, support: Any = None
+) -> Integral:
+    """log ∫ exp(h(b)) db for one scalar function, searched from `start`, which also gives the shape of `b`.
+
+    The result is that of `integrate` without the axis over subjects, and is differentiable in whatever `h` captures.
+    """
+    model = Model(lambda _, b, row: call_scalar(h, "h", {"b": b}), lambda _, b: 0.0, start, support=support)
+    data = group(np.zeros(1), by=np.zeros(1, int))
+    result = jax.tree.map(lambda x: x[0], _integrate(*prepare(model, None, data, method, None), with_tail=True))
+    if is_concrete(result.status) and not result.ok:
+        code = Status(int(result.status))
+        warnings.warn(f"In log_integral, {code.message} ({code.name}).", IntegrationWarning, stacklevel=2)
+    return result
+
+
+def prepare(
+    model: Model, params: Any, data: GroupedData, method: Rule, start: Any
+) -> tuple[Problem, GroupedData, jax.Array | None, Points | None]:
+    """The arguments of the jitted functions. Labels are left out, so that other labels need no new compilation."""
+    check_rule(method)
+    problem = bind(model, params, data)
+    if start is not None:
+        start = model.coordinates.from_effects(start, data.n_subjects, data.dtype)
+    return problem, replace(data, label_table=None), start, method.prepare(model.coordinates.size, data.dtype)
+
+
+@partial(jax.jit, static_argnames="with_tail")
+def _integrate(
+    problem: Problem, data: GroupedData, start: jax.Array | None, points: Points | None, with_tail: bool
+) -> Integral:
+    out = sweep(problem, data, start, partial(integrate_peak, points=points, with_tail=with_tail))
+    missing = jnp.full_like(out.log_likelihood, jnp.nan)
+    diagnostics = [missing if value is None else value for value in out.diagnostics or [None] * 4]
+    mode = jax.vmap(problem.to_effects)(out.mode)
+    return Integral(out.log_likelihood, mode, out.status, out.log_height, out.log_det, *diagnostics)
+
+
+@jax.jit
+def _log_marginal(
+    problem: Problem, data: GroupedData, start: jax.Array | None, points: Points | None
+) -> tuple[jax.Array, jax.Array]:
+    out = _integrate(problem, data, start, points, with_tail=False)
+    counted = data.weights > 0
+    return (data.weights * jnp.where(counted, out.log_likelihood, 0)).sum(), jnp.where(counted, out.status, 0)
+
+
+def is_concrete(*trees: Any) -> bool:
+    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def report(status: jax.Array, data: GroupedData) -> None:
+    """Outside a trace, turn status codes into a warning that names the subjects."""
+    if is_concrete(status, data) and (codes := np.asarray(status)).any():
+        message = describe_missing(data, codes) or describe(codes, data.labels)
+        warnings.warn(message, IntegrationWarning, stacklevel=3)
+
+
+def describe_missing(data: GroupedData, status: np.ndarray) -> str:
+    """Name the columns in which failed subjects hold NaN. Columns that a model ignores or handles may hold it."""
+    failed = ~has_value(status)
+    if not failed.any():
+        return ""
+    starts, counts = np.asarray(data.starts), np.asarray(data.counts)
+    tables = ("rows", data.rows, starts, counts), ("subjects", data.subjects, np.arange(len(starts)), 1)
+    lines, explained = [], np.zeros_like(failed)
+    for name, table, first, length in tables:
+        for path, column in jax.tree.leaves_with_path(table):
+            seen = np.append(0, np.cumsum(np.isnan(np.asarray(column)).reshape(len(column), -1).any(1)))
+            holds_nan = seen[first + length] > seen[first]
+            if holds_nan.any() and failed[holds_nan].all():
+                explained |= holds_nan
+                lines.append(f"{name}{keystr(path)} holds NaN for {name_subjects(data.labels[holds_nan])}.")
+    if not lines:
+        return ""
+    lines.append("Drop or fill in the missing values, or handle them in the likelihood.")
+    return "\n".join([*lines, describe(np.where(explained, 0, status), data.labels)]).rstrip()

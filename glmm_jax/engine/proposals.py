@@ -1,0 +1,183 @@
+"""Distributions to draw importance points from.
+
+A proposal turns uniform numbers into a point and its log density, so any of them works with Sobol points. Points are
+in standard units, z = Rᵀ(b - mode), unless the proposal is `absolute`: then they are the unconstrained effects.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+
+from glmm_jax.engine.binding import call_scalar
+from glmm_jax.engine.tracing import trace
+
+_DEVIATE_RANGE = 6.3  # holds the normal quantile of every uniform number that is made
+
+
+def _check_positive(name: str, value: Any) -> None:
+    if not np.all(np.asarray(value, float) > 0):
+        raise ValueError(f"{name} must be positive, not {value!r}.")
+
+
+@dataclass(frozen=True)
+class StudentT:
+    """A multivariate t around the mode, with scale matrix `scale² H⁻¹`. Its tails keep the weights bounded."""
+
+    df: float = 4.0
+    scale: float = 1.0
+    absolute = False
+
+    def __post_init__(self) -> None:
+        _check_positive("scale", self.scale)
+        if not self.df >= 1:
+            raise ValueError(f"df must be at least 1, not {self.df!r}.")
+
+    def uniforms(self, size: int) -> int:
+        return size + 1
+
+    def sampler(self, size: int, dtype: Any) -> Callable[[jax.Array], tuple[jax.Array, jax.Array]]:
+        series = _radius_series(self.df, size).astype(dtype)
+        return Partial(_elliptical, series, dtype.type(self.scale), _kernel(self.df, size, dtype))
+
+
+@dataclass(frozen=True)
+class Gaussian(StudentT):
+    """A normal around the mode, with covariance `scale² H⁻¹`. Exact for a Gaussian h, unsafe for heavier tails."""
+
+    df: float = field(default=math.inf, init=False, repr=False)
+
+
+@dataclass(frozen=True, eq=False)
+class Mixture:
+    """Multivariate t components at given places, for an h with several modes.
+
+    Args:
+        centres: `(components, effects)`: flat effects, unconstrained if the model has a support.
+        scale: the components' spread in the same units; broadcasts against `centres`.
+        weights: the components' shares; equal by default.
+        df: degrees of freedom.
+    """
+
+    centres: Any
+    scale: Any = 1.0
+    weights: Any = None
+    df: float = 4.0
+    absolute = True
+
+    def __post_init__(self) -> None:
+        StudentT(self.df, self.scale)
+        if self.weights is not None:
+            _check_positive("weights", self.weights)
+            if np.shape(self.weights) != (len(self.centres),):
+                raise ValueError(f"weights must have one entry for each of the {len(self.centres)} centres.")
+
+    def uniforms(self, size: int) -> int:
+        return size + 2
+
+    def sampler(self, size: int, dtype: Any) -> Callable[[jax.Array], tuple[jax.Array, jax.Array]]:
+        centres = np.asarray(self.centres, dtype).reshape(len(self.centres), -1)
+        if centres.shape[1] != size:
+            raise ValueError(f"Each of the centres has {centres.shape[1]} entries, but the model has {size} effects.")
+        scale = np.asarray(self.scale, dtype)
+        scales = np.broadcast_to(scale.reshape(-1, 1) if size == 1 else scale, centres.shape)
+        weights = np.ones(len(centres), dtype) if self.weights is None else np.asarray(self.weights, dtype)
+        component = StudentT(self.df).sampler(size, dtype)
+        return Partial(_mixture, component, _kernel(self.df, size, dtype), centres, scales, weights / weights.sum())
+
+
+@dataclass(frozen=True, eq=False)
+class Proposal:
+    """Your own proposal.
+
+    Args:
+        sample: maps a vector of uniform numbers to one point, a flat vector with an entry for each effect.
+        log_density: the normalised log density of such a point.
+        extra: how many uniform numbers `sample` gets beyond one for each effect (to pick a component, say).
+        absolute: whether points are the unconstrained effects themselves, not standard units around the mode.
+    """
+
+    sample: Callable[[jax.Array], jax.Array]
+    log_density: Callable[[jax.Array], jax.Array]
+    extra: int = 0
+    absolute: bool = False
+
+    def uniforms(self, size: int) -> int:
+        return size + self.extra
+
+    def sampler(self, size: int, dtype: Any) -> Callable[[jax.Array], tuple[jax.Array, jax.Array]]:
+        def draw(uniforms: jax.Array) -> tuple[jax.Array, jax.Array]:
+            z = jnp.asarray(self.sample(uniforms), dtype)
+            if z.shape != (size,):
+                raise ValueError(f"The proposal's sample must return shape {(size,)}, not {z.shape}.")
+            return z, call_scalar(self.log_density, "The proposal's log_density", {"z": z}).astype(dtype)
+
+        return Partial(_over_lanes, trace(draw, jax.ShapeDtypeStruct((self.uniforms(size),), dtype), unroll=(0,)))
+
+
+def _over_lanes(draw: Any, uniforms: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return jax.vmap(draw, in_axes=1, out_axes=(1, 0))(uniforms)
+
+
+@lru_cache(maxsize=64)
+def _radius_series(df: float, size: int) -> np.ndarray:
+    """Chebyshev coefficients of log |z| as a function of its normal score, good to about 1e-8.
+
+    JAX has no quantile function for the beta or gamma distribution, and an iterative one would cost more than h.
+    """
+    from scipy import special
+
+    def log_radius(x: np.ndarray) -> np.ndarray:
+        below, above = special.ndtr(_DEVIATE_RANGE * x), special.ndtr(-_DEVIATE_RANGE * x)
+        if math.isinf(df):
+            halved = np.where(x < 0, special.gammaincinv(size / 2, below), special.gammainccinv(size / 2, above))
+            return 0.5 * np.log(2 * halved)
+        lower, upper = special.betaincinv(size / 2, df / 2, below), special.betaincinv(df / 2, size / 2, above)
+        share = np.where(x < 0, lower, special.betainccinv(size / 2, df / 2, above))
+        return 0.5 * np.log(df * share / np.where(x < 0, 1 - lower, upper))
+
+    return np.polynomial.chebyshev.chebinterpolate(log_radius, 40)
+
+
+def _kernel(df: float, size: int, dtype: Any) -> Callable[[jax.Array], jax.Array]:
+    """The standard log density as a function of |z|²."""
+    if math.isinf(df):
+        constants = (-size / 2 * math.log(2 * math.pi), 0.5, 0.0, 0.0)
+    else:
+        log_norm = math.lgamma((df + size) / 2) - math.lgamma(df / 2) - size / 2 * math.log(df * math.pi)
+        constants = (log_norm, 0.0, (df + size) / 2, 1 / df)
+    return Partial(_log_kernel, *map(dtype.type, constants))
+
+
+def _log_kernel(log_norm: Any, linear: Any, power: Any, inverse_df: Any, squared: jax.Array) -> jax.Array:
+    return log_norm - linear * squared - power * jnp.log(1 + inverse_df * squared)
+
+
+def _elliptical(series: Any, scale: Any, kernel: Any, uniforms: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The first uniform sets the radius, on which weights mostly depend; the rest set the direction."""
+    size = len(uniforms) - 1
+    deviates = math.sqrt(2) * jax.lax.erf_inv(2 * uniforms[: 1 if size == 1 else None] - 1)
+    x, later, last = deviates[0] / _DEVIATE_RANGE, 0.0, 0.0
+    for k in range(len(series) - 1, 0, -1):  # Clenshaw's recurrence
+        later, last = series[k] - last + 2 * x * later, later
+    radius = jnp.exp(series[0] - last + x * later)
+    if size == 1:
+        z = jnp.where(uniforms[1:] < 0.5, -radius, radius)
+    else:
+        z = deviates[1:] * (radius / jnp.sqrt((deviates[1:] ** 2).sum(0)))
+    return scale * z, kernel(radius**2) - size * jnp.log(scale)
+
+
+def _mixture(
+    component: Any, kernel: Any, centres: Any, scales: Any, weights: Any, uniforms: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    chosen = (uniforms[0] > jnp.cumsum(weights)[:-1, None]).sum(0)
+    point = jnp.asarray(centres)[chosen].T + jnp.asarray(scales)[chosen].T * component(uniforms[1:])[0]
+    squared = (((point - centres[..., None]) / scales[..., None]) ** 2).sum(1)
+    return point, jax.nn.logsumexp(kernel(squared) + (jnp.log(weights) - jnp.log(scales).sum(1))[:, None], axis=0)

@@ -1,0 +1,190 @@
+"""log Σ_k exp(h(m + A z_k) + a_k): the one reduction behind every rule.
+
+Points are visited a few at a time under a running maximum, so memory does not grow with their number. The derivative
+Σ_k w_k dh_k is gathered in the same pass, as one partial derivative per lane and input.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+
+from glmm_jax.engine.curvature import Vector
+from glmm_jax.engine.derivatives import lanewise, perturbed, zero_tangent
+from glmm_jax.engine.integrand import Integrand, Parts
+from glmm_jax.engine.log_weights import safe_shift
+from glmm_jax.engine.points import REPLICATES, Draws, Points
+from glmm_jax.engine.status import Status
+from glmm_jax.engine.tiling import Tile, rows_per_tile
+
+SAVED = "glmm_jax_saved"  # marks what a checkpoint keeps rather than recomputes
+_TAIL_BINS = 1024
+_SEVERITY = (Status.OK, Status.DOMAIN_EDGE, Status.INFINITE_DENSITY, Status.NAN_DENSITY)
+
+
+class Frame(NamedTuple):
+    """What h(m + A z) depends on."""
+
+    values: Parts
+    centre: Vector
+    root: Any
+
+
+class Sums(NamedTuple):
+    """Running sums of the weights exp(h + a - largest)."""
+
+    largest: jax.Array
+    total: jax.Array
+    severity: jax.Array
+    squares: jax.Array | None  # this and the rest only under sampling
+    replicates: jax.Array | None
+    tail: jax.Array | None  # the largest log weight among the points k mod 1024
+
+    @property
+    def status(self) -> jax.Array:
+        return jnp.array(_SEVERITY, jnp.int32)[self.severity]
+
+
+def place(integrand: Integrand, frame: Frame, z: jax.Array) -> Vector:
+    algebra = integrand.algebra
+    return tuple(
+        m + step for m, step in zip(frame.centre, algebra.colour(frame.root, algebra.from_array(z)), strict=True)
+    )
+
+
+def chunk_size(tile: Tile, points: Points) -> int:
+    """A power of two that brings a small tile up to the usual amount of work."""
+    import os
+
+    wanted = min(
+        max(int(os.environ.get("KM", 1)) * rows_per_tile() // tile.mask.size, 1), points.static_count or 16, 256
+    )
+    return 1 << (wanted.bit_length() - 1)
+
+
+def fold(tile: Tile, points: Points, visit: Callable[[Any, jax.Array], Any], state: Any) -> Any:
+    """Apply `visit(state, numbers)` to every chunk of point numbers. The last chunk may run past the count."""
+    size = chunk_size(tile, points)
+    count = points.static_count or points.count.astype(jnp.int32)
+
+    def step(chunk: jax.Array, state: Any) -> Any:
+        return visit(state, chunk.astype(jnp.int32) * size + jnp.arange(size, dtype=jnp.int32))
+
+    return lax.fori_loop(0, (count + size - 1) // size, step, state)
+
+
+def _accumulate(
+    integrand: Integrand,
+    with_tail: bool,
+    tile: Tile,
+    points: Points,
+    prior_at_mode: jax.Array,
+    moving: list[jax.Array],
+    rebuild: Callable[[list[jax.Array]], Frame],
+    per_lane: Callable[..., list[jax.Array]],
+) -> tuple[Sums, list[jax.Array]]:
+    def evaluate(k: jax.Array) -> tuple[jax.Array, jax.Array, list[jax.Array]]:
+        z, log_weight = points.point(k, tile.seeds)
+
+        def height(moving: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
+            frame = rebuild(moving)
+            prior, likelihood = integrand.heights(tile, frame.values, place(integrand, frame, z))
+            return prior + likelihood, prior
+
+        h, pull, prior = jax.vjp(height, moving, has_aux=True)
+        log_weight += h
+        # Far out, overflow gives -inf or NaN where the true weight is nil. That is no fault of the model.
+        remote = (jnp.isfinite(prior) & (prior < prior_at_mode - 30)) | (
+            (z**2).sum(0) > (jnp.inf if points.absolute else 1e4)
+        )
+        usable = jnp.isfinite(log_weight) & (k < points.count)
+        severity = jnp.where(log_weight < 0, 1, jnp.where(log_weight > 0, 2, 3)).astype(jnp.int32)
+        severity = jnp.where(usable | remote | (k >= points.count), 0, severity)
+        return jnp.where(usable, log_weight, -jnp.inf), severity, pull(jnp.ones_like(h))[0]
+
+    def visit(state: tuple[Sums, list[jax.Array]], k: jax.Array) -> tuple[Sums, list[jax.Array]]:
+        sums, partials = state
+        if len(k) == 1:
+            log_weights, severity, slopes = jax.tree.map(lambda x: x[None], evaluate(k[0]))
+        else:
+            log_weights, severity, slopes = jax.vmap(evaluate)(k)
+        largest = lax.stop_gradient(jnp.maximum(sums.largest, log_weights.max(0)))
+        weights, decay = jnp.exp(log_weights - safe_shift(largest)), jnp.exp(sums.largest - safe_shift(largest))
+        weighted = jax.vmap(partial(per_lane, lambda slope, w: w * jnp.where(w > 0, slope, 0)))(weights, slopes)
+        partials = [
+            old + new.sum(0) for old, new in zip(per_lane(jnp.multiply, decay, partials), weighted, strict=True)
+        ]
+        sums = sums._replace(
+            largest=largest,
+            total=decay * sums.total + weights.sum(0),
+            severity=jnp.maximum(sums.severity, severity.max(0)),
+        )
+        if sums.replicates is not None:
+            member = (k % REPLICATES == jnp.arange(REPLICATES)[:, None])[..., None]
+            sums = sums._replace(
+                squares=decay**2 * sums.squares + (weights**2).sum(0),
+                replicates=decay * sums.replicates + jnp.where(member, weights, 0).sum(1),
+            )
+        if sums.tail is not None:
+            first = k[0] % len(sums.tail)
+            higher = jnp.maximum(lax.dynamic_slice_in_dim(sums.tail, first, len(k)), lax.stop_gradient(log_weights))
+            sums = sums._replace(tail=lax.dynamic_update_slice_in_dim(sums.tail, higher, first, 0))
+        return sums, partials
+
+    zeros, sampled = jnp.zeros_like(prior_at_mode), isinstance(points, Draws)
+    sums = Sums(
+        largest=zeros - jnp.inf,
+        total=zeros,
+        severity=jnp.zeros(zeros.shape, jnp.int32),
+        squares=zeros if sampled else None,
+        replicates=jnp.zeros((REPLICATES, 1), zeros.dtype) + zeros if sampled else None,
+        tail=jnp.full((_TAIL_BINS, *zeros.shape), -jnp.inf, zeros.dtype) if sampled and with_tail else None,
+    )
+    return fold(tile, points, visit, (sums, [jnp.zeros_like(x) for x in moving]))
+
+
+def _log_total(sums: Sums) -> jax.Array:
+    return sums.largest + jnp.log(jnp.where(sums.total > 0, sums.total, 1))
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def reduce_points(
+    integrand: Integrand, with_tail: bool, tile: Tile, points: Points, prior_at_mode: jax.Array, frame: Frame
+) -> tuple[jax.Array, Sums]:
+    """The log of the weighted sum, differentiable in `frame`, and the sums behind it."""
+    sums, _ = _accumulate(integrand, with_tail, tile, points, prior_at_mode, [], lambda _: frame, lambda *_: [])
+    return _log_total(sums), sums
+
+
+def _rule(integrand: Integrand, with_tail: bool, primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> Any:
+    tile, points, prior_at_mode, frame = primals
+    moving, dots, rebuild = perturbed(frame, tangents[3])
+    places = jax.tree.leaves(rebuild(list(range(len(moving)))))  # type: ignore[arg-type]
+
+    def moving_leaves(tree: Frame) -> list[jax.Array]:
+        return [leaf for leaf, index in zip(jax.tree.leaves(tree), places, strict=True) if isinstance(index, int)]
+
+    def per_lane(
+        function: Callable[..., jax.Array], per_subject: jax.Array, leaves: list[jax.Array]
+    ) -> list[jax.Array]:
+        values, *geometry = rebuild(leaves)
+        geometry = jax.tree.map(lambda x: function(x, lanewise(per_subject, x)), geometry)
+        return moving_leaves(Frame(integrand.map_lanes(function, tile, per_subject, values), *geometry))
+
+    sums, partials = _accumulate(integrand, with_tail, tile, points, prior_at_mode, moving, rebuild, per_lane)
+    partials = per_lane(jnp.divide, jnp.where(sums.total > 0, sums.total, 1), partials)
+    log_total, sums, partials = jax.tree.map(lambda x: checkpoint_name(x, SAVED), (_log_total(sums), sums, partials))
+
+    # Summing over each subject's lanes is the transpose of spreading a number over them.
+    def spread(per_subject: jax.Array) -> list[jax.Array]:
+        return per_lane(jnp.multiply, per_subject, partials)
+
+    (change,) = jax.linear_transpose(spread, log_total)(dots)
+    return (log_total, sums), (change, jax.tree.map(zero_tangent, sums))
+
+
+reduce_points.defjvp(_rule, symbolic_zeros=True)

@@ -1,0 +1,138 @@
+"""Cut ragged subjects into tiles of one shape, small enough for the cache and compiled once.
+
+A tile holds `(width, strips)` rows and some slots for subjects. A strip is up to `width` rows of one subject. Where
+subjects are about equally large, each has one strip. Otherwise large subjects take several, and `owner` gives each
+strip's slot, so that one huge subject pads nobody.
+"""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from glmm_jax.engine.bijections import namespace
+from glmm_jax.engine.data import GroupedData, SizeClasses, take
+
+_STRIP_WIDTHS = (1, 2, 4, 8, 16, 32)
+_STRIP_OVERHEAD = 2  # the cost of gathering to a strip and summing from it, in rows
+_MAX_UNSPLIT = 64
+
+
+def rows_per_tile() -> int:
+    """A CPU wants a tile in its second-level cache; an accelerator wants enough work to fill it."""
+    return 4096 if jax.default_backend() == "cpu" else 2**21
+
+
+class Placement(NamedTuple):
+    """Which subjects and rows go into a tile, or into several along a leading axis."""
+
+    ranks: Any  # each slot's subject, by its rank in size; -1 for an empty slot
+    owner: Any  # each strip's slot; None when strip i belongs to slot i
+    offset: Any  # each strip's first row within its subject
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """Tiles of one shape."""
+
+    width: int
+    placements: Placement
+
+    @property
+    def n_tiles(self) -> int:
+        return len(self.placements.ranks)
+
+
+class Tile(NamedTuple):
+    subject: Any  # each slot's position in the data; empty slots repeat the largest subject
+    live: Any
+    seeds: Any
+    owner: Any
+    mask: Any  # (width, strips): false for padding
+
+
+def cut(data: GroupedData, width: int, placement: Placement) -> tuple[Tile, Any]:
+    """A tile and the `(width, strips)` numbers of its rows. Padding repeats a subject's last row."""
+    xp = namespace(data.counts, placement.ranks)
+    subject = take(data.by_size, xp.maximum(placement.ranks, 0))
+    strip_subject = subject if placement.owner is None else subject[placement.owner]
+    start, count = take((data.starts, data.counts), strip_subject)
+    within = np.arange(width, dtype=np.int32)[:, None] + (0 if placement.offset is None else placement.offset)
+    tile = Tile(subject, placement.ranks >= 0, take(data.seeds, subject), placement.owner, within < count)
+    return tile, start + xp.minimum(within, count - 1)
+
+
+def whole_subject_classes(classes: SizeClasses) -> list[tuple[int, int, int]]:
+    """`(width, first rank, number of subjects)` of a few classes, each padded by at most about half."""
+    merged: list[list[int]] = []
+    rank = rows = 0
+    for size, count in classes:
+        if merged and merged[-1][0] * (merged[-1][2] + count) <= 1.5 * (rows + size * count) + 1024:
+            merged[-1][2] += count
+            rows += size * count
+        else:
+            merged.append([max(size, 1), rank, count])
+            rows = size * count
+        rank += count
+    return [(width, first, count) for width, first, count in merged]
+
+
+@lru_cache(maxsize=32)
+def unsplit_block(width: int, first: int, count: int, budget: int, max_slots: int) -> Block:
+    """One strip for each subject."""
+    slots = _round_up(min(count, max_slots, max(budget // width, 1)))
+    ranks = np.arange(-(-count // slots) * slots, dtype=np.int32)
+    return Block(width, Placement(np.where(ranks < count, first + ranks, -1).reshape(-1, slots), None, None))
+
+
+@lru_cache(maxsize=32)
+def row_block(classes: SizeClasses, budget: int, max_slots: int) -> Block:
+    """The cheapest layout for a likelihood that is a sum over rows."""
+    sizes, counts = np.array(classes).T
+    costs = {width: (-(-sizes // width) @ counts) * (width + _STRIP_OVERHEAD) for width in _STRIP_WIDTHS}
+    width = min(costs, key=costs.__getitem__)
+    if sizes[0] <= _MAX_UNSPLIT and sizes[0] * counts.sum() <= costs[width]:
+        return unsplit_block(max(int(sizes[0]), 1), 0, int(counts.sum()), budget, max_slots)
+    strips = np.repeat(-(-sizes // width), counts)
+    n_tiles = max(strips.sum() // max(budget // width, strips[0]), -(-len(strips) // max_slots))
+    tile = _balance(strips, n_tiles)
+
+    ranks = np.argsort(tile, kind="stable")
+    slot = _rank_within(tile[ranks])
+    slot_table = np.full((n_tiles, _round_up(slot.max() + 1)), -1, np.int32)
+    slot_table[tile[ranks], slot] = ranks
+
+    of_strip = np.repeat(np.arange(len(ranks)), strips[ranks])
+    strip_tile = tile[ranks][of_strip]
+    lane = _rank_within(strip_tile)
+    owner = np.zeros((n_tiles, _round_up(lane.max() + 1)), np.int32)
+    offset = np.full_like(owner, sizes[0])  # past every subject's rows, so spare strips are masked
+    owner[strip_tile, lane] = slot[of_strip]
+    offset[strip_tile, lane] = width * _rank_within(of_strip)
+    return Block(width, Placement(slot_table, owner, offset))
+
+
+def _balance(loads: np.ndarray, n_tiles: int) -> np.ndarray:
+    """Give each of the descending `loads` to the emptiest tile, as many at a time as that rule allows."""
+    tile, filled, done = np.empty(len(loads), int), np.zeros(n_tiles, int), 0
+    while done < len(loads):
+        emptiest = np.argsort(filled, kind="stable")
+        n = min(np.count_nonzero(filled < filled.min() + loads[done]) or n_tiles, len(loads) - done)
+        tile[done : done + n] = emptiest[:n]
+        filled[emptiest[:n]] += loads[done : done + n]
+        done += n
+    return tile
+
+
+def _rank_within(groups: np.ndarray) -> np.ndarray:
+    """0, 1, 2, ... within each run of a sorted array."""
+    counts = np.bincount(groups)
+    return np.arange(len(groups)) - (np.cumsum(counts) - counts)[groups]
+
+
+def _round_up(n: int) -> int:
+    """To three significant bits, so that similar data sets share compiled code."""
+    step = 1 << max(int(n).bit_length() - 3, 0)
+    return int(-(-n // step) * step)

@@ -1,0 +1,141 @@
+"""Turn a Python function into a `Program`: calls inlined, small arrays unrolled, repeated work merged."""
+
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core
+
+from glmm_jax.engine import unrolling
+from glmm_jax.engine.fingerprint import array_key, equation_key, primitive_names
+from glmm_jax.engine.program import Node, Operation, Program, Step, Traced, Values
+
+MAX_UNROLLED = 6
+
+# A whole array is one node; an unrolled one is a NumPy array of scalar nodes.
+Value = Node | np.ndarray
+
+
+def trace(function: Callable[..., Any], *examples: Any, unroll: Collection[int] = ()) -> Traced:
+    """Trace `function` on the shapes of `examples`, unrolling what depends on the arguments at positions `unroll`."""
+    # A new lambda, because JAX caches traces by function and would keep a closure's old values.
+    with jax.disable_jit(False):
+        closed, shapes = jax.make_jaxpr(lambda *arguments: function(*arguments), return_shape=True)(*examples)
+    builder = _Builder()
+    arguments = tuple(builder.new_node(aval) for aval in closed.in_avals)
+    positions = [position for position, example in enumerate(examples) for _ in jax.tree.leaves(example)]
+    builder.unrolled.update(node for node, position in zip(arguments, positions, strict=True) if position in unroll)
+    outputs = tuple(builder.whole(value) for value in builder.inline(closed, arguments))
+    program = Program(tuple(builder.steps), outputs, tuple(builder.types)).pruned()
+    captured = {node: value for node, value in builder.captured.items() if node in program.inputs}
+    return Traced(program, arguments, jax.tree.structure(shapes), captured)
+
+
+class _Builder:
+    def __init__(self) -> None:
+        self.types: list[jax.ShapeDtypeStruct] = []
+        self.steps: list[Step] = []
+        self.captured: Values = {}
+        self.unrolled: set[Node] = set()
+        self._ones: set[Node] = set()
+        self._emitted: dict[Hashable, tuple[Node, ...]] = {}
+
+    def new_node(self, aval: Any) -> Node:
+        self.types.append(jax.ShapeDtypeStruct(aval.shape, aval.dtype))
+        return len(self.types) - 1
+
+    def emit(self, operation: Operation, inputs: Sequence[Node], avals: Sequence[Any]) -> tuple[Node, ...]:
+        inputs = tuple(map(int, inputs))
+        if operation.has_effects or (operation, inputs) not in self._emitted:
+            outputs = self._emitted[operation, inputs] = tuple(map(self.new_node, avals))
+            self.steps.append(Step(operation, inputs, outputs))
+            if not self.unrolled.isdisjoint(inputs):
+                self.unrolled.update(outputs)
+        return self._emitted[operation, inputs]
+
+    def inline(self, closed: core.ClosedJaxpr, arguments: Sequence[Value]) -> list[Value]:
+        jaxpr = closed.jaxpr
+        values: dict[Any, Value] = dict(zip(jaxpr.invars, arguments, strict=True))
+        for variable, constant in zip(jaxpr.constvars, closed.consts, strict=True):
+            node = values[variable] = self.new_node(variable.aval)
+            self.captured[node] = constant
+
+        def read(atom: Any) -> Value:
+            return self.literal(atom.val, atom.aval) if isinstance(atom, core.Literal) else values[atom]
+
+        for equation in jaxpr.eqns:
+            results = self.equation(equation, [read(atom) for atom in equation.invars])
+            values.update(zip(equation.outvars, results, strict=True))
+        return [read(atom) for atom in jaxpr.outvars]
+
+    def literal(self, value: Any, aval: Any) -> Node:
+        array = np.asarray(value, aval.dtype)
+        (node,) = self.emit(Operation(array_key(array), lambda: [array]), (), [aval])
+        if array.shape == () and array == 1:
+            self._ones.add(node)
+        return node
+
+    def equation(self, equation: core.JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
+        name, avals = equation.primitive.name, [variable.aval for variable in equation.outvars]
+        if name == "jit":
+            return self.inline(equation.params["jaxpr"], inputs)
+        if not self._can_unroll(equation, inputs):
+            return self.bind(equation, [self.whole(value) for value in inputs], avals)
+        entries = [self.entries(value) for value in inputs]
+        if name in unrolling.ELEMENTWISE:
+            scalar = [jax.ShapeDtypeStruct((), avals[0].dtype)]
+            return [np.vectorize(lambda *nodes: self.bind(equation, nodes, scalar)[0], otypes=[int])(*entries)]
+        results = unrolling.RULES[name](self.arithmetic, *entries, **equation.params)
+        return [np.asarray(result) for result in (results if equation.primitive.multiple_results else [results])]
+
+    def _can_unroll(self, equation: core.JaxprEqn, inputs: list[Value]) -> bool:
+        name, avals = equation.primitive.name, [atom.aval for atom in (*equation.invars, *equation.outvars)]
+        return (
+            (name in unrolling.ELEMENTWISE or (name in unrolling.RULES and len({a.dtype for a in avals}) == 1))
+            and any(not self.unrolled.isdisjoint(np.ravel(value).tolist()) for value in inputs)
+            and all(0 < a.size <= MAX_UNROLLED**2 and max(a.shape, default=1) <= MAX_UNROLLED for a in avals)
+        )
+
+    def bind(self, equation: core.JaxprEqn, inputs: Sequence[Node], avals: Sequence[Any]) -> Sequence[Node]:
+        primitive, params, context = equation.primitive, equation.params, equation.ctx
+        if primitive.name == "convert_element_type" and self.types[inputs[0]].dtype == avals[0].dtype:
+            return inputs
+        if primitive.name == "mul":  # forward derivatives start from a tangent of 1
+            for one, other in (inputs, inputs[::-1]):
+                if one in self._ones and self.types[other].dtype == avals[0].dtype:
+                    return [other]
+        if primitive.name in ("add", "add_any", "mul"):
+            inputs = sorted(inputs)
+
+        def apply(*arrays: Any) -> Sequence[Any]:
+            with context.manager:
+                result = primitive.bind(*arrays, **primitive.get_bind_params(params))
+            return result if primitive.multiple_results else [result]
+
+        names = frozenset(primitive_names(equation))
+        return self.emit(Operation(equation_key(equation), apply, names, bool(equation.effects)), inputs, avals)
+
+    def arithmetic(self, name: str, a: Node, b: Node) -> Node:
+        return self.emit(Operation(name, lambda x, y: [getattr(lax, name)(x, y)]), (a, b), [self.types[a]])[0]
+
+    def entries(self, value: Value) -> np.ndarray:
+        if isinstance(value, np.ndarray) or not self.types[value].shape:
+            return np.asarray(value)
+        shape, scalar = self.types[value].shape, jax.ShapeDtypeStruct((), self.types[value].dtype)
+
+        def entry(index: tuple[int, ...]) -> Node:
+            return self.emit(Operation(("entry", index), lambda x: [jnp.asarray(x)[index]]), [value], [scalar])[0]
+
+        return np.reshape([entry(index) for index in np.ndindex(shape)], shape)
+
+    def whole(self, value: Value) -> Node:
+        if not isinstance(value, np.ndarray) or not value.shape:
+            return int(value)
+        shape = value.shape
+        operation = Operation(("whole", shape), lambda *entries: [jnp.stack(entries).reshape(shape)])
+        return self.emit(
+            operation, value.ravel().tolist(), [jax.ShapeDtypeStruct(shape, self.types[value.flat[0]].dtype)]
+        )[0]

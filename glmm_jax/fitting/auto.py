@@ -1,0 +1,151 @@
+"""Choosing the cheapest rule that is accurate enough, by comparing each with the next."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from glmm_jax.engine.points import MAX_NODES
+from glmm_jax.engine.proposals import Gaussian
+from glmm_jax.engine.rules import Importance, Quadrature, Rule, key_words
+from glmm_jax.fitting.metrics import Metric
+from glmm_jax.fitting.objective import Objective, Point
+
+_MAX_POINTS = 2**17
+_MAX_GRID_EFFECTS = 4
+_FIRST_DRAWS = 256
+
+
+@dataclass(frozen=True, eq=False)
+class Auto:
+    """Let `fit` choose the rule: Laplace, then quadrature with 3, 7, 15, ... nodes, or sampling in many dimensions.
+
+    It stops when the next rule would move no estimate by more than `tolerance` standard errors, and the log
+    likelihood by under `tolerance / 2` for each 1,000 subjects (or for fewer). Under sampling the first test decides.
+
+    Args:
+        tolerance: in standard errors.
+        budget: the most rows times points that one evaluation of the likelihood may take.
+        key: the JAX random key for importance sampling; that of seed 0 if not given.
+    """
+
+    tolerance: float = 0.02
+    budget: float = 2e9
+    key: Any = None
+
+    def __post_init__(self) -> None:
+        for name in ("tolerance", "budget"):
+            if not (isinstance(value := getattr(self, name), int | float | np.number) and value > 0):
+                raise ValueError(f"{name} must be a positive number, not {value!r}.")
+        key_words(self.key)
+
+
+class Ladder:
+    """After `climb`, `error` estimates what is left in the log likelihood, and `stopped_short` tells of the budget."""
+
+    first_rule = Quadrature(1)  # Laplace, in the program that the later rungs use
+
+    def __init__(self, auto: Auto, objective: Objective) -> None:
+        self._auto, self._objective = auto, objective
+        self._size = objective.model.coordinates.size
+        self._max_points = min(auto.budget / max(objective.data.n_rows, objective.n_subjects), _MAX_POINTS)
+        self._value_tolerance = auto.tolerance / 2 * max(objective.weights.sum() / 1000, 1)
+        self._changes: dict[Rule, float] = {}
+        self.error, self.stopped_short = np.nan, False
+
+    def climb(self, point: Point, metric: Metric) -> Point:
+        """The same θ under the lowest rule, from the present one up, that the next one confirms."""
+        self.error, self.stopped_short = np.nan, False
+        if self._size > _MAX_GRID_EFFECTS and point.rule == self.first_rule and self._is_gaussian(point, metric):
+            return point
+        while (rule := self._next(point.rule)) is not None:
+            finer = self._objective(point.theta, point, rule)
+            if not np.isfinite(finer.value):
+                return finer
+            settled, self.error = self._compare(point, finer, metric)
+            if settled:
+                return point
+            point = self._try_sinh(point, finer) or finer
+        # The last change belongs to the rule before; it bounds this one's error only loosely.
+        self.stopped_short = True
+        if isinstance(point.rule, Importance):
+            self.error = sampling_error(point, self._objective.weights)
+        return point
+
+    def widen(self, point: Point) -> Point:
+        """Move to a rule that reaches distant modes, where one is affordable."""
+        rule = Quadrature(127, "sinh")
+        if self._affordable(rule) and (
+            getattr(point.rule, "grid", None) != "sinh" or self._points(point.rule) < self._points(rule)
+        ):
+            return self._objective(point.theta, point, rule)
+        return point
+
+    def _points(self, rule: Rule) -> int:
+        return rule.draws if isinstance(rule, Importance) else getattr(rule, "nodes", 1) ** self._size
+
+    def _affordable(self, rule: Rule) -> bool:
+        return self._points(rule) <= self._max_points
+
+    def _next(self, rule: Rule) -> Rule | None:
+        if isinstance(rule, Quadrature) and self._size <= _MAX_GRID_EFFECTS:
+            if rule.nodes < MAX_NODES and self._affordable(doubled := Quadrature(2 * rule.nodes + 1, rule.grid)):
+                return doubled
+            if self._size <= 2:
+                return None
+        sampled = Importance(max(_FIRST_DRAWS, 2 << self._points(rule).bit_length()), self._auto.key)
+        return sampled if self._affordable(sampled) else None
+
+    def _change(self, point: Point, finer: Point) -> np.ndarray:
+        return self._objective.weights * (finer.per_subject("log_likelihood") - point.per_subject("log_likelihood"))
+
+    def _moves_estimates(self, point: Point, finer: Point, metric: Metric) -> bool:
+        """√(ΔgᵀB⁻¹Δg) bounds the shift, in standard errors, of every parameter and function of them."""
+        change = finer.gradient - point.gradient
+        return bool(change @ metric.solve(change) > self._auto.tolerance**2)
+
+    def _compare(self, point: Point, finer: Point, metric: Metric) -> tuple[bool, float]:
+        steady, change = not self._moves_estimates(point, finer, metric), self._change(point, finer)
+        if isinstance(point.rule, Importance):
+            return steady, sampling_error(point, self._objective.weights)
+        if isinstance(finer.rule, Importance):
+            noise, difference = sampling_error(finer, self._objective.weights), abs(change.sum())
+            return steady and difference < max(2 * noise, self._value_tolerance), float(np.hypot(difference, noise))
+        # Errors of opposite sign must not cancel, and a slow sequence has further to go than its last step.
+        self._changes[point.rule] = float(np.abs(change).sum())
+        error = self._changes[point.rule] / (1 - min(self._rate(point.rule), 0.75))
+        return steady and error < self._value_tolerance, max(error, np.spacing(abs(point.value)))
+
+    def _rate(self, rule: Any) -> float:
+        """By what factor the last doubling cut the change."""
+        earlier = self._changes.get(Quadrature(rule.nodes // 2, rule.grid)) if rule.nodes >= 7 else None
+        return self._changes[rule] / earlier if earlier else 0.0
+
+    def _try_sinh(self, point: Point, finer: Point) -> Point | None:
+        """Gauss-Hermite is slow on heavy tails. When doubling stops paying, see whether the other grid does better."""
+        if not (isinstance(rule := point.rule, Quadrature) and isinstance(finer.rule, Quadrature)):
+            return None
+        coarse, fine = Quadrature(max(rule.nodes, 3), "sinh"), Quadrature(finer.rule.nodes, "sinh")
+        if rule.grid == "sinh" or rule.nodes < 15 or self._rate(rule) < 0.2:
+            return None
+        points = [self._objective(point.theta, point, rule) for rule in (coarse, fine)]
+        self._changes[coarse] = float(np.abs(self._change(*points)).sum())
+        return points[1] if self._changes[coarse] < 2 * self._changes[point.rule] else None
+
+    def _is_gaussian(self, point: Point, metric: Metric) -> bool:
+        """Where Laplace is exact, a normal proposal confirms it without noise. Student's t would only add some."""
+        probe = Importance(64, self._auto.key, proposal=Gaussian())
+        if not self._affordable(probe) or not np.isfinite((finer := self._objective(point.theta, point, probe)).value):
+            return False
+        error = float(np.abs(self._change(point, finer)).sum())
+        if error > self._value_tolerance / 10 or self._moves_estimates(point, finer, metric):
+            return False
+        self.error = max(error, np.spacing(abs(point.value)))
+        return True
+
+
+def sampling_error(point: Point, weights: np.ndarray) -> float:
+    """The root mean square error of the total: independent noise, and the bias of the log of an unbiased estimate."""
+    errors = np.where(weights > 0, point.per_subject("standard_error"), 0)
+    rms = np.hypot(np.linalg.norm(weights * errors), weights @ errors**2 / 2)
+    return max(float(rms), np.spacing(abs(point.value)))

@@ -1,0 +1,111 @@
+"""The compiled code of a fit: the engine's tile kernel and its gradient, over a fixed number of tiles.
+
+Shapes depend on the tile alone, not on the number of rows, subjects or points, so refits and further rungs of `Auto`
+compile nothing.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from glmm_jax.engine.integrand import Integrand, Parts
+from glmm_jax.engine.kernel import find_peak, integrate_peak
+from glmm_jax.engine.points import Points
+from glmm_jax.engine.tiling import Tile
+
+THETA = 0  # the node of θ: the first argument of each traced function
+import json
+import os
+
+OPTS = json.loads(os.environ.get("OPTS", "{}"))
+
+
+class Batch(NamedTuple):
+    """Tiles along the first axis, of which the first `count` are real."""
+
+    count: Any
+    tiles: Tile
+    fixed: Parts
+    weights: Any
+
+
+class Outcome(NamedTuple):
+    """Tiles, then slots."""
+
+    log_likelihood: Any
+    status: Any
+    mode: Any
+    spread: Any  # the standard deviations of the normal approximation
+    standard_error: Any  # under sampling
+    derivative: Any  # in θ: each subject's score, or without axes for tiles and slots, the weighted total
+
+
+@partial(jax.jit, static_argnums=0)
+def precompute(integrand: Integrand, inputs: Parts, tiles: Tile, rows: Any, subjects: Any) -> Parts:
+    """The values that depend on the data alone."""
+    return lax.map(lambda tile: integrand.fixed(inputs, *tile), (tiles, rows, subjects))
+
+
+@partial(jax.jit, static_argnums=(0, 1), compiler_options=OPTS)
+def evaluate_batch(
+    integrand: Integrand,
+    with_scores: bool,
+    theta: jax.Array,
+    inputs: Parts,
+    batch: Batch,
+    starts: jax.Array,
+    default_start: jax.Array,
+    points: Points | None,
+    max_steps: jax.Array,
+) -> Outcome:
+    def share(theta: jax.Array) -> tuple[Parts, Parts]:
+        shared = integrand.shared(Parts(*({**values, THETA: theta} for values in inputs)))
+        varying = (
+            {node: values[node] for node in term.varying} for term, values in zip(integrand.terms, shared, strict=True)
+        )
+        return Parts(*varying), shared
+
+    varying, pull_back, shared = jax.vjp(share, theta, has_aux=True)
+
+    def one_tile(index: jax.Array) -> Outcome:
+        tile, fixed, weights, start = jax.tree.map(
+            lambda x: lax.dynamic_index_in_dim(x, index, keepdims=False), (*batch[1:], starts)
+        )
+
+        def total(varying: Parts) -> tuple[jax.Array, Outcome]:
+            merged = Parts(*({**old, **new} for old, new in zip(shared, varying, strict=True)))
+            peak = find_peak(integrand, merged, fixed, tile, start, default_start, max_steps)
+            out = integrate_peak(integrand, tile, peak, points)
+            spread = integrand.algebra.to_array(integrand.algebra.spread(peak.frame.root)).T
+            error = out.diagnostics and out.diagnostics.standard_error
+            values = jnp.where(weights > 0, out.log_likelihood, 0)
+            return (values if with_scores else weights * values).sum(), Outcome(
+                values, out.status, out.mode, spread, error, None
+            )
+
+        copies = (
+            jax.tree.map(lambda x: jnp.broadcast_to(x, weights.shape + x.shape), varying) if with_scores else varying
+        )
+        derivative, outcome = jax.grad(total, has_aux=True)(copies)
+        return outcome._replace(derivative=derivative)
+
+    def store(index: jax.Array, outcomes: Outcome) -> Outcome:
+        return jax.tree.map(
+            lambda stack, x: lax.dynamic_update_index_in_dim(stack, x, index, 0), outcomes, one_tile(index)
+        )
+
+    one_tile = jax.jit(one_tile)  # traced once, for its shapes and for the loop
+    shapes = jax.eval_shape(one_tile, jnp.int32(0))
+    empty = jax.tree.map(lambda x: jnp.zeros((len(starts), *x.shape), x.dtype), shapes)
+    outcomes = lax.fori_loop(jnp.int32(0), batch.count, store, empty)
+    if not with_scores:
+        return outcomes._replace(derivative=pull_back(jax.tree.map(lambda x: x.sum(0), outcomes.derivative))[0])
+    per_subject = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), outcomes.derivative)
+    flat = jnp.concatenate([x.reshape(len(x), -1) for x in jax.tree.leaves(per_subject)], axis=1)
+    jacobian = jnp.concatenate(
+        [x.reshape(-1, len(theta)) for x in jax.tree.leaves(jax.jacfwd(lambda t: share(t)[0])(theta))]
+    )
+    return outcomes._replace(derivative=(flat @ jacobian).reshape(*batch.weights.shape, -1))

@@ -1,0 +1,209 @@
+"""A whole fit: ascend, settle the rule, look for other modes, measure the curvature, and go round until all agree."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from glmm_jax.engine.binding import check_arguments
+from glmm_jax.engine.data import GroupedData
+from glmm_jax.engine.marginal import describe_missing
+from glmm_jax.engine.model import Model
+from glmm_jax.engine.rules import Importance, Laplace, Rule, check_rule
+from glmm_jax.engine.status import describe, has_value
+from glmm_jax.fitting import information as curvature
+from glmm_jax.fitting.ascent import ascend
+from glmm_jax.fitting.auto import Auto, Ladder, sampling_error
+from glmm_jax.fitting.metrics import DenseMetric, Metric
+from glmm_jax.fitting.objective import Objective, Point
+from glmm_jax.fitting.other_modes import search_again
+from glmm_jax.fitting.parameters import Parameters
+from glmm_jax.fitting.progress import Progress
+from glmm_jax.fitting.with_optax import OptaxAscent
+
+MAX_DENSE = 1000  # parameters
+_CONVERGED = 1e-4  # a Newton decrement that leaves every estimate within 0.01 standard errors of the maximum
+_MAX_ROUNDS = 20
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The outcome of a fit, in unconstrained coordinates. Per-subject arrays are in the order of the labels."""
+
+    parameters: Parameters
+    theta: np.ndarray
+    covariance: np.ndarray | None  # None when there are too many parameters
+    flat: dict[int, curvature.Flatness]  # entries of θ without a proper maximum
+    log_likelihood: float
+    log_prior: float
+    decrement: float
+    converged: bool
+    rule: Rule
+    integration_error: float
+    stopped_short: bool
+    modes: np.ndarray
+    status: np.ndarray
+    multimodal: np.ndarray
+    evaluations: int
+
+
+def estimate(
+    model: Model,
+    params: Any,
+    data: GroupedData,
+    method: Rule | Auto,
+    *,
+    constraints: Any = None,
+    fixed: Any = None,
+    log_prior: Callable[[Any], Any] | None = None,
+    optimizer: Any = None,
+    max_steps: int = 2000,
+    progress: bool | None = None,
+) -> Estimate:
+    check_arguments(model, data)
+    if not isinstance(method, Auto):
+        check_rule(method)
+        method.prepare(model.coordinates.size, data.dtype)  # refuses a grid that is too large before any compiling
+    if not isinstance(max_steps, int | np.integer) or max_steps < 0:
+        raise ValueError(f"max_steps must be a whole number, not {max_steps!r}.")
+    with jax.enable_x64(True):
+        parameters = Parameters(params, constraints, fixed, data.dtype)
+        climb = ascend if optimizer is None else OptaxAscent(optimizer, parameters)
+        with Progress(progress) as bar, Objective(model, parameters, data, log_prior) as objective:
+            objective.on_evaluation = bar
+            return _Estimation(objective, parameters, method, climb, max_steps).run()
+
+
+class _Estimation:
+    def __init__(
+        self,
+        objective: Objective,
+        parameters: Parameters,
+        method: Rule | Auto,
+        climb: Callable[..., tuple[Point, int]],
+        max_steps: int,
+    ) -> None:
+        self.objective, self.parameters, self.climb, self.steps_left = objective, parameters, climb, max_steps
+        self.ladder = Ladder(method, objective) if isinstance(method, Auto) else None
+        data, size = objective.data, len(parameters.start)
+        cold = np.full((data.n_subjects, objective.model.coordinates.size), np.nan)
+        rule = Ladder.first_rule if isinstance(method, Auto) else method
+        self.point = self._checked(
+            objective.from_modes(parameters.start, rule, [cold])[0], "at the starting parameters"
+        )
+        self.metric = (DenseMetric if size <= MAX_DENSE else Metric)(self.point, objective.n_subjects)
+        # Standard errors are measured where the ascent stops, and vary less with θ the more subjects there are.
+        self.tolerance = float(np.clip(1e-11 * objective.n_subjects, 1e-10, 1e-6))
+        if data.dtype == np.float32:
+            self.tolerance = _CONVERGED
+        self.multimodal = np.zeros(data.n_subjects, bool)
+        self.information: curvature.Information | None = None
+        self.flat: dict[int, curvature.Flatness] = {}
+        self.at_saddle = False
+
+    def run(self) -> Estimate:
+        if self.ladder is not None:
+            self._ascend(0.1)
+            self._climb_ladder()
+        searches = 0 if self.objective.model.concave else 3
+        for round_ in range(_MAX_ROUNDS):
+            moved = self._ascend(self.tolerance)
+            if searches:
+                searches = searches - 1 if self._take_better_modes() else 0
+                if searches:
+                    continue
+            self._measure()
+            last = round_ >= _MAX_ROUNDS - 2 or not self.steps_left
+            unfinished = self.climb is ascend and self._decrement() > 10 * self.tolerance and (moved or not round_)
+            if not last and (self._leave_false_maximum() or unfinished):
+                continue
+            if self.ladder is None or not self._climb_ladder():
+                break
+        else:
+            self._measure()
+        return self._result()
+
+    def _checked(self, point: Point, where: str) -> Point:
+        if np.isfinite(point.value):
+            return point
+        data = self.objective.data
+        status = np.where(self.objective.weights > 0, point.per_subject("status"), 0)
+        if not has_value(status).all():
+            cause = describe_missing(data, status) or describe(status, data.labels)
+        elif not np.isfinite(point.log_prior):
+            cause = f"log_prior is {point.log_prior}."
+        else:
+            names = np.array(self.parameters.names)[self.parameters.moved_by(~(np.abs(point.gradient) < 1e150))]
+            cause = f"Its gradient is not finite in {', '.join(names[:10])}."
+        raise ValueError(f"The likelihood cannot be computed {where}.\n{cause}")
+
+    def _ascend(self, tolerance: float) -> bool:
+        # A long ascent has lost its way: a measured curvature sets it right.
+        measurable = isinstance(self.metric, DenseMetric) and self.climb is ascend
+        allowed = min(self.steps_left, 60 + 2 * len(self.point.theta)) if measurable else self.steps_left
+        self.point, taken = self.climb(self.objective, self.point, self.metric, tolerance, allowed)
+        self.steps_left -= taken
+        return taken > 0
+
+    def _climb_ladder(self) -> bool:
+        assert self.ladder is not None
+        before, after = self.point, self.ladder.climb(self.point, self.metric)
+        self.point = self._checked(after, f"by {after.rule}")
+        return after is not before
+
+    def _take_better_modes(self) -> bool:
+        before = self.point
+        self.multimodal, better = search_again(self.objective, before)
+        if better is not None:
+            (moved,) = self.objective.from_modes(before.theta, before.rule, [better])
+            self.point = moved if np.isfinite(moved.value) else before
+        elif self.multimodal.any() and self.ladder is not None:
+            widened = self.ladder.widen(before)
+            self.point = widened if np.isfinite(widened.value) else before
+        return self.point is not before
+
+    def _measure(self) -> None:
+        if isinstance(self.metric, DenseMetric):
+            self.information, self.flat = curvature.measure(self.objective, self.point, self.metric), {}
+
+    def _decrement(self) -> float:
+        return float(self.point.gradient @ self.metric.solve(self.point.gradient))
+
+    def _leave_false_maximum(self) -> bool:
+        """A small decrement also describes a saddle, and a plateau on the way to a boundary."""
+        if self.information is None:
+            return False
+        arguments = self.objective, self.point, self.information, self.metric.units(self.point.theta)
+        higher = curvature.leave_saddle(*arguments)
+        if higher is None and self._decrement() < _CONVERGED:
+            self.flat, higher = curvature.examine_flat(*arguments)
+        self.at_saddle = higher is not None
+        if higher is None or self.climb is not ascend:
+            return False
+        self.point, self.metric = higher, DenseMetric(higher, self.objective.n_subjects)
+        return True
+
+    def _result(self) -> Estimate:
+        point, ladder, weights = self.point, self.ladder, self.objective.weights
+        error = sampling_error(point, weights) if isinstance(point.rule, Importance) else np.nan
+        decrement = self._decrement()
+        limit = _CONVERGED * (100 if self.objective.data.dtype == np.float32 else 1)
+        return Estimate(
+            parameters=self.parameters,
+            theta=point.theta,
+            covariance=self.information and self.information.covariance,
+            flat=self.flat,
+            log_likelihood=point.value - point.log_prior,
+            log_prior=point.log_prior,
+            decrement=decrement,
+            converged=decrement < limit and not self.at_saddle,
+            rule=Laplace() if ladder is not None and point.rule == ladder.first_rule else point.rule,
+            integration_error=float(error if ladder is None else ladder.error),
+            stopped_short=ladder is not None and ladder.stopped_short,
+            modes=point.per_subject("mode"),
+            status=np.where(weights > 0, point.per_subject("status"), 0),
+            multimodal=self.multimodal,
+            evaluations=self.objective.evaluations,
+        )

@@ -1,0 +1,119 @@
+"""Running estimates of the information matrix B ≈ -∇² log L, which turn a gradient into a step."""
+
+from collections import deque
+
+import numpy as np
+
+from glmm_jax.fitting.objective import Point
+
+
+def inverse_root(information: np.ndarray) -> np.ndarray:
+    """W with Wᵀ B W = I. Eigenvalues are found on a scale-free matrix, and kept positive."""
+    scale = np.sqrt(np.abs(np.diag(information)))
+    scale[scale == 0] = 1
+    values, vectors = np.linalg.eigh(information / scale / scale[:, None])
+    return vectors / np.sqrt(np.maximum(np.abs(values), 1e-14)) / scale[:, None]
+
+
+class Metric:
+    """Limited-memory BFGS, for more parameters than a dense matrix can hold."""
+
+    def __init__(self, point: Point, n_subjects: int) -> None:
+        self._pairs: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=20)
+        self._first_scale = 1 / max(float(np.linalg.norm(point.gradient)), 1.0)
+        self._sensitivity = np.zeros(len(point.theta))
+
+    def units(self, theta: np.ndarray) -> np.ndarray:
+        """How far each parameter may move in one step: its own size, or what changes a subject's fit by about one.
+
+        Without this, a log variance whose score has faded could leap to where the likelihood is flat.
+        """
+        return np.maximum(1 + np.abs(theta), 1 / np.where(self._sensitivity > 1e-12, self._sensitivity, 1))
+
+    def solve(self, gradient: np.ndarray) -> np.ndarray:
+        """B⁻¹ g."""
+        step, shares = gradient.copy(), []
+        for s, y in reversed(self._pairs):
+            shares.append(s @ step / (s @ y))
+            step -= shares[-1] * y
+        s, y = self._pairs[-1] if self._pairs else (None, None)
+        step *= self._first_scale if y is None else (s @ y) / (y @ y)
+        for (s, y), share in zip(self._pairs, reversed(shares), strict=True):
+            step += (share - y @ step / (s @ y)) * s
+        return step
+
+    def step(self, point: Point) -> np.ndarray:
+        return self.solve(point.gradient)
+
+    def update(self, old: Point, new: Point) -> None:
+        s, y = new.theta - old.theta, old.gradient - new.gradient
+        if s @ y > 1e-3 * abs(s @ old.gradient):
+            self._pairs.append((s, y))
+
+
+class DenseMetric(Metric):
+    """BFGS on top of the outer product of the subjects' scores, which knows the parameters' scales from the start.
+
+    Far from the optimum that base is renewed at every step. Near it the base stays, for scores vanish at a boundary.
+    """
+
+    def __init__(self, point: Point, n_subjects: int) -> None:
+        super().__init__(point, n_subjects)
+        self._n_subjects, self._measured = n_subjects, False
+        self.information = np.eye(len(point.theta)) / self._first_scale
+        self._renew(point)
+
+    def reset(self, information: np.ndarray) -> None:
+        """Start again from a measured curvature."""
+        self.information, self._measured = information, True
+
+    def solve(self, gradient: np.ndarray) -> np.ndarray:
+        root = inverse_root(self.information)
+        return root @ (root.T @ gradient)
+
+    def step(self, point: Point) -> np.ndarray:
+        """The quasi-Newton step. A parameter that would go too far is damped alone, so the others keep their pace."""
+        units, damped = self.units(point.theta), self.information.copy()
+        for _ in range(4):
+            root = inverse_root(damped)
+            step = root @ (root.T @ point.gradient)
+            excess = np.abs(step) / units
+            if excess.max(initial=0) <= 1:
+                break
+            worst = excess.argmax()
+            damped[worst, worst] += (1.1 * excess[worst] - 1) / (root[worst] @ root[worst])
+        return step
+
+    def update(self, old: Point, new: Point) -> None:
+        newest = self._pairs[-1] if self._pairs else None
+        super().update(old, new)
+        if new.value - old.value > 0.5 and not self._measured and self._renew(new):
+            return
+        if self._pairs and self._pairs[-1] is not newest:
+            if newest is None and new.score_products is None and not self._measured:
+                s, y = self._pairs[-1]
+                self.information *= (s @ y) / (s @ self.information @ s)
+            self._absorb(*self._pairs[-1])
+
+    def _renew(self, point: Point) -> bool:
+        products = point.score_products
+        if products is None or not np.isfinite(products).all():
+            return False
+        diagonal = np.diag(products)
+        self._sensitivity = np.maximum(self._sensitivity, np.sqrt(diagonal / self._n_subjects))
+        # Few subjects cannot span the parameters, and a score of zero says nothing.
+        ridge = 0.1 * diagonal if self._n_subjects < 2 * len(diagonal) else 0
+        self.information = products + np.diag(np.where(diagonal > 1e-24, ridge, 1))
+        if self._pairs:
+            s, y = self._pairs[-1]
+            self.information *= np.clip((s @ y) / (s @ self.information @ s), 1e-3, 1e3)
+        for s, y in list(self._pairs)[-3:]:
+            self._absorb(s, y)
+        return True
+
+    def _absorb(self, s: np.ndarray, y: np.ndarray) -> None:
+        predicted = self.information @ s
+        if s @ predicted > 0:
+            self.information = (
+                self.information + np.outer(y, y / (s @ y)) - np.outer(predicted, predicted / (s @ predicted))
+            )

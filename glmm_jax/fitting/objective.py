@@ -1,0 +1,191 @@
+"""The log likelihood and its gradient as a function of θ, computed in batches of tiles on every core."""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from glmm_jax.engine import tiling
+from glmm_jax.engine.binding import Piece, bind, call_scalar
+from glmm_jax.engine.data import GroupedData, take
+from glmm_jax.engine.mode_search import MAX_STEPS
+from glmm_jax.engine.model import Model
+from glmm_jax.engine.program import Traced
+from glmm_jax.engine.rules import Rule
+from glmm_jax.engine.status import has_value
+from glmm_jax.engine.tracing import trace
+from glmm_jax.fitting.batch_kernel import Batch, Outcome, evaluate_batch, precompute
+from glmm_jax.fitting.parameters import Parameters
+
+_TILES_PER_BATCH = 8  # enough that dispatch, which holds Python's lock, is a small part of a call
+_MAX_SCORED = 100  # parameters; beyond it, per-subject scores cost more than they save
+_MAX_SCORED_INTERMEDIATES = 4096
+
+
+class _Work(NamedTuple):
+    piece: Piece
+    batch: Batch
+    live: np.ndarray  # the slots that hold a subject
+    subjects: np.ndarray  # their positions in the data
+    weights: np.ndarray
+
+
+@dataclass(frozen=True)
+class Point:
+    """The objective at one θ under one rule. `value` includes the prior, and is -inf if any subject failed."""
+
+    theta: np.ndarray
+    rule: Rule
+    value: float
+    gradient: np.ndarray
+    log_prior: float
+    _outcomes: list[Outcome]
+    _work: list[_Work]
+
+    def per_subject(self, name: str) -> np.ndarray:
+        """A field of `Outcome`, in the order of the labels."""
+        parts = [
+            np.asarray(getattr(out, name))[work.live] for out, work in zip(self._outcomes, self._work, strict=True)
+        ]
+        ordered = np.empty_like(joined := np.concatenate(parts))
+        ordered[np.concatenate([work.subjects for work in self._work])] = joined
+        return ordered
+
+    @cached_property
+    def score_products(self) -> np.ndarray | None:
+        """Σ weight · score scoreᵀ, which estimates the information; None where scores were not computed."""
+        if self._outcomes[0].derivative.ndim == 1:
+            return None
+        scores = (np.asarray(out.derivative).reshape(-1, len(self.theta)) for out in self._outcomes)
+        return sum((s.T * work.weights.ravel()) @ s for s, work in zip(scores, self._work, strict=True))
+
+
+class Objective:
+    """Use as a context manager, in 64-bit mode. Evaluations start from an earlier point's modes."""
+
+    def __init__(
+        self, model: Model, parameters: Parameters, data: GroupedData, log_prior: Callable[[Any], Any] | None
+    ) -> None:
+        self.model, self.data, self.evaluations = model.reparameterised(parameters.to_params), data, 0
+        self.on_evaluation: Callable[[Point], None] = lambda point: None
+        theta = parameters.start.astype(data.dtype)
+        self.problem = bind(self.model, theta, data)
+        self.prior = log_prior and trace(
+            lambda theta: (
+                call_scalar(log_prior, "log_prior", {"params": parameters.to_params(theta)}) + 0 * theta.sum()
+            ),
+            theta,
+        )
+        host = jax.tree.map(np.asarray, data)
+        self.weights: np.ndarray = host.weights
+        self.n_subjects = int(np.count_nonzero(self.weights))
+        on_cpu = jax.default_backend() == "cpu"
+        self._workers = _usable_cores() if on_cpu else 1
+        self._pool = ThreadPoolExecutor(self._workers)
+        self._compiled: set[Any] = set()
+        shared = max(sum(t.size(t.varying) for t in piece.integrand.terms) for piece in self.problem.pieces)
+        self._with_scores = 0 < len(theta) <= _MAX_SCORED and 0 < shared <= _MAX_SCORED_INTERMEDIATES
+        jobs = [job for piece in self.problem.pieces for job in self._divide(piece, _TILES_PER_BATCH if on_cpu else 1)]
+        self._work: list[_Work] = self._map("data", lambda job: _load(host, *job), jobs)
+
+    def __enter__(self) -> "Objective":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    def __call__(self, theta: np.ndarray, near: Point, rule: Rule | None = None) -> Point:
+        return self.many([theta], near, rule)[0]
+
+    def many(self, thetas: Sequence[np.ndarray], near: Point, rule: Rule | None = None) -> list[Point]:
+        """Several points at once, which gives every core work even on small data."""
+        starts = [out.mode for out in near._outcomes]
+        return self._evaluate([(theta, starts) for theta in thetas], rule or near.rule, MAX_STEPS)
+
+    def from_modes(
+        self, theta: np.ndarray, rule: Rule, modes: Sequence[Any], max_steps: int = MAX_STEPS
+    ) -> list[Point]:
+        """One point for each `(subjects, q)` array of starting modes. NaN asks for the model's own start."""
+
+        def by_batch(modes: np.ndarray) -> list[np.ndarray]:
+            starts = [np.full((*work.live.shape, modes.shape[1]), np.nan, self.data.dtype) for work in self._work]
+            for start, work in zip(starts, self._work, strict=True):
+                start[work.live] = modes[work.subjects]
+            return starts
+
+        return self._evaluate([(theta, by_batch(start)) for start in modes], rule, max_steps)
+
+    def _evaluate(self, requests: list[tuple[np.ndarray, list[Any]]], rule: Rule, max_steps: int) -> list[Point]:
+        points = rule.prepare(self.model.coordinates.size, self.data.dtype)
+        points = points and jax.device_put(replace(points, static_count=None))
+        settings = self.problem.default_start, points, np.int32(max_steps)
+
+        def run(job: tuple[_Work, np.ndarray, Any]) -> tuple[Outcome, float, np.ndarray]:
+            (piece, batch, _, _, weights), theta, start = job
+            theta, start = theta.astype(self.data.dtype), np.asarray(start)
+            out = evaluate_batch(piece.integrand, self._with_scores, theta, piece.inputs, batch, start, *settings)
+            values, derivative = np.asarray(out.log_likelihood, np.float64), np.asarray(out.derivative, np.float64)
+            with np.errstate(all="ignore"):
+                gradient = np.einsum("gt,gtp->p", weights, derivative) if self._with_scores else derivative
+                failed = not (has_value(np.asarray(out.status)) | (weights == 0)).all()
+                return out, -np.inf if failed else float((weights * values).sum()), gradient
+
+        jobs = [
+            (work, theta, start) for theta, starts in requests for work, start in zip(self._work, starts, strict=True)
+        ]
+        results, n = self._map(jax.tree.structure(points), run, jobs), len(self._work)
+        return [self._point(theta, rule, results[k * n : (k + 1) * n]) for k, (theta, _) in enumerate(requests)]
+
+    def _point(self, theta: np.ndarray, rule: Rule, results: list[tuple[Outcome, float, np.ndarray]]) -> Point:
+        outcomes, values, gradients = zip(*results, strict=True)
+        log_prior, slope = _prior(self.prior, theta.astype(self.data.dtype)) if self.prior else (0.0, 0.0)
+        with np.errstate(all="ignore"):
+            value, gradient = sum(values) + float(log_prior), np.sum(gradients, axis=0) + np.asarray(slope)
+            usable = np.isfinite(value) and np.isfinite(gradient @ gradient)
+        point = Point(theta, rule, value if usable else -np.inf, gradient, float(log_prior), list(outcomes), self._work)
+        self.evaluations += 1
+        self.on_evaluation(point)
+        return point
+
+    def _divide(self, piece: Piece, size: int) -> list[tuple[Piece, np.ndarray, int]]:
+        """Batches of about equal work, in a number that the workers can share evenly."""
+        n_tiles = piece.block.n_tiles
+        count = min(-(-n_tiles // (size * self._workers)) * self._workers, n_tiles)
+        return [(piece, tiles, size) for tiles in np.array_split(np.arange(n_tiles), count)]
+
+    def _map(self, program: Any, function: Callable[[Any], Any], jobs: list[Any]) -> list[Any]:
+        """Run jobs, whose first items tell their piece, on the workers. Code that is new compiles on one of them."""
+
+        def in_worker(job: Any) -> Any:
+            with jax.enable_x64(True):  # the mode is local to each thread
+                return function(job)
+
+        first = [function(job) for job in jobs[: program not in self._compiled or len(jobs) == 1]]
+        self._compiled.add(program)
+        return [*first, *self._pool.map(in_worker, jobs[len(first) :])]
+
+
+def _load(host: GroupedData, piece: Piece, numbers: np.ndarray, size: int) -> _Work:
+    """Cut some tiles from the data, padded to `size` tiles, and put what they need on the device."""
+    placements = [take(piece.block.placements, number) for number in np.resize(numbers, size)]
+    tiles, rows = jax.tree.map(lambda *x: np.stack(x), *(tiling.cut(host, piece.block.width, p) for p in placements))
+    live = tiles.live & (np.arange(size) < len(numbers))[:, None]
+    weights = np.where(live, host.weights[tiles.subject], 0)
+    fixed = precompute(piece.integrand, piece.inputs, tiles, take(host.rows, rows), take(host.subjects, tiles.subject))
+    return _Work(
+        piece, jax.device_put(Batch(np.int32(len(numbers)), tiles, fixed, weights)), live, tiles.subject[live], weights
+    )
+
+
+@jax.jit
+def _prior(prior: Traced, theta: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return jax.value_and_grad(prior)(theta)
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,165 @@
+"""Between the user's pytree of parameters and the flat unconstrained vector θ that is optimised."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from glmm_jax.engine.bijections import Bijection, bijections_for, namespace, per_leaf, positive, unit_interval
+from glmm_jax.engine.binding import is_numeric
+
+NORMAL_95 = 1.959963984540054
+
+
+@dataclass(frozen=True)
+class _Leaf:
+    """A numeric leaf with something to estimate."""
+
+    place: int
+    start: np.ndarray
+    bijection: Bijection
+    free: np.ndarray  # which unconstrained entries are in θ
+    span: slice
+
+    def spread(self, theta: Any) -> Any:
+        """This leaf's part of θ in the shape of its unconstrained array; fixed entries hold a copy of a free one."""
+        part = theta[self.span]
+        if not self.free.all():
+            part = part[np.maximum(np.cumsum(self.free) - 1, 0)]
+        return part.reshape(self.free.shape)
+
+    def value(self, theta: Any) -> Any:
+        value = self.bijection.forward(self.spread(theta))
+        return value if self.free.all() else namespace(theta).where(self.free, value, self.start.astype(theta.dtype))
+
+
+class Parameters:
+    """Integers are promoted and estimated like floats, unless fixed. Booleans and other leaves pass through."""
+
+    def __init__(self, params: Any, constraints: Any, fixed: Any, dtype: np.dtype) -> None:
+        paths = [path for path, _ in jax.tree.leaves_with_path(params)]
+        self._leaves, self._structure = jax.tree.flatten(params)
+        self._paths = paths
+        self._estimated: list[_Leaf] = []
+        self._numeric = [k for k, leaf in enumerate(self._leaves) if _is_number(leaf)]
+        bijections, masks = bijections_for(constraints, params, "constraints"), per_leaf(fixed, params, False, "fixed")
+        parts: list[np.ndarray] = []
+        for k in self._numeric:
+            name, value = "params" + jax.tree_util.keystr(paths[k]), np.array(self._leaves[k], np.float64)
+            held = _mask(masks[k], value.shape, name)
+            if np.isnan(value).any() or np.isinf(value[~held]).any():
+                raise ValueError(f"{name} is not finite: {value}. The start must be.")
+            if held.all():
+                if np.asarray(self._leaves[k]).dtype.kind == "f":
+                    self._leaves[k] = value.astype(dtype)
+                continue
+            with np.errstate(all="ignore"):
+                unconstrained = np.asarray(bijections[k].inverse(value), np.float64)
+            if held.any() and unconstrained.shape != value.shape:
+                raise ValueError(f"{name} is constrained as a whole, so fixed must cover all of it or none of it.")
+            free = ~held if held.any() else np.ones(unconstrained.shape, bool)
+            if not np.isfinite(unconstrained[free]).all():
+                raise ValueError(f"{name} must start {bijections[k].name}, but is {value}.")
+            first = sum(map(len, parts))
+            parts.append(unconstrained[free])
+            self._estimated.append(_Leaf(k, value, bijections[k], free, slice(first, first + free.sum())))
+        self.start = np.concatenate([np.zeros(0), *parts])
+
+    def to_params(self, theta: Any) -> Any:
+        """The user's pytree. Traceable; NumPy input gives NumPy output."""
+        leaves = list(self._leaves)
+        for leaf in self._estimated:
+            value = leaf.value(theta)
+            leaves[leaf.place] = np.array(value)[()] if isinstance(theta, np.ndarray) else value
+        return self._structure.unflatten(leaves)
+
+    @property
+    def names(self) -> list[str]:
+        """A name such as `beta[2]` for every numeric entry, fixed or not, in pytree order."""
+        names = []
+        for k in self._numeric:
+            stem = jax.tree_util.keystr(self._paths[k], simple=True, separator=".") or "params"
+            names += [stem + (str(list(index)) if index else "") for index in np.ndindex(np.shape(self._leaves[k]))]
+        return names
+
+    def to_entries(self, theta: np.ndarray) -> np.ndarray:
+        """The values of the entries in `names`."""
+        leaves = self._structure.flatten_up_to(self.to_params(theta))
+        return np.concatenate([np.zeros(0), *(np.ravel(leaves[k]) for k in self._numeric)])
+
+    def from_entries(self, entries: np.ndarray) -> Any:
+        """A pytree like the parameters from one number for each entry in `names`."""
+        leaves, first = list(self._leaves), 0
+        for k in self._numeric:
+            shape, size = np.shape(leaves[k]), np.size(leaves[k])
+            leaves[k], first = entries[first : first + size].reshape(shape)[()], first + size
+        return self._structure.unflatten(leaves)
+
+    @property
+    def is_estimated(self) -> np.ndarray:
+        """For each entry in `names`, whether it is free."""
+        return self._entry_mask({leaf.place: leaf.free.all() or leaf.free for leaf in self._estimated})
+
+    def jacobian(self, theta: np.ndarray) -> np.ndarray:
+        """∂(estimated entries)/∂θ, by central differences on the host, which need no compilation."""
+        blocks = []
+        for leaf in self._estimated:
+            columns = []
+            for j in range(leaf.span.start, leaf.span.stop):
+                up, down = theta.copy(), theta.copy()
+                up[j] += 1e-5 * (1 + 0.01 * abs(theta[j]))
+                down[j] -= up[j] - theta[j]
+                columns.append(np.ravel(leaf.value(up) - leaf.value(down)) / (up[j] - down[j]))
+            block = np.zeros((leaf.start.size, len(theta)))
+            block[:, leaf.span] = np.transpose(columns)
+            blocks.append(block if leaf.free.all() else block[leaf.free.ravel()])
+        return np.concatenate([np.zeros((0, len(theta))), *blocks])
+
+    def moved_by(self, coordinates: Any) -> np.ndarray:
+        """For each entry in `names`, whether it depends on any of these entries of θ."""
+        theta = np.linspace(0.1, 0.2, len(self.start))
+        shifted = theta.copy()
+        shifted[coordinates] += 0.1
+        with jax.enable_x64(True):
+            return self.to_entries(shifted) != self.to_entries(theta)
+
+    def wald_limits(self, theta: np.ndarray, theta_errors: np.ndarray, errors: np.ndarray) -> np.ndarray:
+        """95% limits for the entries in `names`. Those with a constraint of their own stay inside its range."""
+        sides = np.array([-1, 1]) * NORMAL_95
+        limits = self.to_entries(theta) + sides[:, None] * errors
+        with np.errstate(all="ignore"):
+            mapped = np.sort([self.to_entries(theta + side * theta_errors) for side in sides], axis=0)
+        entrywise = self._entry_mask(
+            {leaf.place: leaf.bijection in (positive, unit_interval) for leaf in self._estimated}
+        )
+        return np.where(entrywise & np.isfinite(errors), mapped, limits)
+
+    def _entry_mask(self, masks: dict[int, Any]) -> np.ndarray:
+        parts = [np.broadcast_to(masks.get(k, False), np.shape(self._leaves[k])).ravel() for k in self._numeric]
+        return np.concatenate([np.zeros(0, bool), *parts])
+
+    def to_tree(self, theta: Any) -> Any:
+        """θ laid out like the parameters, for optimisers that treat leaves differently. Other leaves are None."""
+        spread = {leaf.place: leaf.spread(theta) for leaf in self._estimated}
+        return self._structure.unflatten([spread.get(k) for k in range(len(self._leaves))])
+
+    def from_tree(self, tree: Any) -> Any:
+        leaves = jax.tree.leaves(tree)
+        parts = [x.ravel()[np.flatnonzero(leaf.free)] for x, leaf in zip(leaves, self._estimated, strict=True)]
+        return namespace(*parts).concatenate(parts)
+
+
+def _is_number(leaf: Any) -> bool:
+    is_key = isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return is_numeric(leaf) and not is_key and np.asarray(leaf).dtype != bool
+
+
+def _mask(mask: Any, shape: tuple[int, ...], name: str) -> np.ndarray:
+    mask = np.asarray(mask)
+    if mask.dtype != bool or mask.shape not in ((), shape):
+        raise ValueError(
+            f"fixed must give {name} True, False or booleans of shape {shape}, not {mask!r}. "
+            "A fixed parameter keeps its value in params."
+        )
+    return np.broadcast_to(mask, shape)

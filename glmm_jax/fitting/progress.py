@@ -1,0 +1,37 @@
+"""A progress bar that appears only on long fits."""
+
+import sys
+import time
+from typing import Any
+
+from glmm_jax.fitting.objective import Point
+
+_DELAY = 3.0  # seconds
+
+
+class Progress:
+    """`show` is True for always, False for never, and None for long fits in a terminal or notebook."""
+
+    def __init__(self, show: bool | None) -> None:
+        interactive = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+        self._show = interactive if show is None else show
+        self._due = time.monotonic() + (0 if show else _DELAY)
+        self._bar: Any = None
+        self._count = 0
+
+    def __call__(self, point: Point) -> None:
+        self._count += 1
+        if self._bar is None and self._show and time.monotonic() >= self._due:
+            from tqdm import tqdm
+
+            self._bar = tqdm(desc="Fitting", unit=" evaluations", initial=self._count - 1, leave=False)
+        if self._bar is not None:
+            self._bar.set_postfix_str(f"objective {point.value:.3f}, {point.rule}", refresh=False)
+            self._bar.update()
+
+    def __enter__(self) -> "Progress":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar is not None:
+            self._bar.close()

@@ -1,0 +1,1 @@
+"""The `Fit` object and what it offers for any model."""

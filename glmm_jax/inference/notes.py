@@ -1,0 +1,51 @@
+"""What a user must know about a fit, in plain words."""
+
+from glmm_jax.engine.data import GroupedData
+from glmm_jax.engine.status import describe, name_subjects
+from glmm_jax.fitting.estimation import MAX_DENSE, Estimate
+
+
+def listing(names: list[str], shown: int = 8) -> str:
+    return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if len(names) > shown else "")
+
+
+def on_parameters(boundary: list[str], unidentified: list[str]) -> list[str]:
+    notes = []
+    if boundary:
+        notes.append(
+            f"On a boundary: {listing(boundary)}. The likelihood is highest at an end of the range, such as a variance "
+            "of zero or an infinite coefficient. The value shown is a point on the way and has no standard error."
+        )
+    if unidentified:
+        notes.append(
+            f"Not identified by these data: {listing(unidentified)}. Other values fit as well, so there is no standard "
+            "error. Fix or remove a redundant parameter."
+        )
+    return notes
+
+
+def on_estimate(estimate: Estimate, data: GroupedData) -> list[str]:
+    notes = []
+    if not estimate.converged:
+        notes.append(
+            f"The fit did not converge (Newton decrement {estimate.decrement:.2g}), so its estimates and standard "
+            "errors are unreliable. Try another start or more max_steps, and check that the likelihood is smooth."
+        )
+    if estimate.stopped_short:
+        notes.append(
+            f"The work budget stopped Auto at {estimate.rule} before it could confirm its tolerance. "
+            "Raise gj.Auto(budget=...), or choose a rule yourself."
+        )
+    if estimate.multimodal.any():
+        notes.append(
+            f"The effects of {name_subjects(data.labels[estimate.multimodal])} have more than one mode. A rule centred "
+            "on one may miss the others: check with gj.Importance(proposal=gj.Mixture(...))."
+        )
+    if estimate.status.any():
+        notes.append(describe(estimate.status, data.labels))
+    if estimate.covariance is None:
+        notes.append(
+            f"Standard errors were not computed: {len(estimate.theta):,} parameters are more than the {MAX_DENSE:,} "
+            "that a dense curvature holds, so the fit is judged by L-BFGS."
+        )
+    return notes
