@@ -7,13 +7,14 @@ H⁻¹ = A Aᵀ, where H = R Rᵀ.
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import reduce
-from operator import add
+from operator import add, mul
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from glmm_jax.engine import fast_math
 from glmm_jax.engine.derivatives import select
 
 Vector = tuple[jax.Array, ...]
@@ -22,6 +23,7 @@ Vector = tuple[jax.Array, ...]
 class Factor(NamedTuple):
     root: Any
     log_det: jax.Array
+    volume: jax.Array
     definite: jax.Array  # where false, the other fields are finite but meaningless
 
 
@@ -30,8 +32,7 @@ class Ascent(NamedTuple):
 
     step: Vector
     slope: jax.Array  # gradient · step; for Newton's step, the squared Newton decrement
-    log_det: jax.Array
-    definite: jax.Array
+    volume: jax.Array  # |H|^(-1/2) or a root of it, to see whether H has settled; 0 unless H is positive definite
 
 
 def _total(terms: Iterable[jax.Array]) -> jax.Array:
@@ -72,7 +73,7 @@ class Unrolled:
         """Cholesky with each pivot replaced by its size, and where the first bad pivot is."""
         lower: list[list[jax.Array]] = []
         root: list[tuple[jax.Array, ...]] = []
-        pivots, first_bad = [], []
+        first_bad = []
         definite = jnp.ones(curvature[0].shape, bool)
         for i in range(self.size):
             entries = curvature[i * (i + 1) // 2 :]
@@ -84,11 +85,11 @@ class Unrolled:
             first_bad.append(definite & ~good)
             definite &= good
             pivot = jnp.where(good, pivot, jnp.maximum(-pivot, 1e-3 * jnp.abs(entries[i])))
-            pivots.append(jnp.where(pivot > 0, pivot, 1))
-            inverse = 1 / jnp.sqrt(pivots[-1])
+            inverse = lax.rsqrt(jnp.where(pivot <= 0, 1, pivot))
             lower.append(row)
             root.append((*(-inverse * _total(row[k] * root[k][j] for k in range(j, i)) for j in range(i)), inverse))
-        return Factor(tuple(root), _total(map(jnp.log, pivots)), definite), first_bad
+        volume = reduce(mul, (column[-1] for column in root))
+        return Factor(tuple(root), -2 * fast_math.log(volume), volume, definite), first_bad
 
     def factor(self, curvature: Any) -> Factor:
         return self._factor(curvature)[0]
@@ -109,7 +110,8 @@ class Unrolled:
         factor, first_bad = self._factor(curvature)
         whitened = self.whiten(factor.root, gradient)
         pushed = tuple(map(_push, whitened, first_bad))
-        return Ascent(self.colour(factor.root, pushed), self.dot(whitened, pushed), factor.log_det, factor.definite)
+        volume = jnp.where(factor.definite, factor.volume, 0)
+        return Ascent(self.colour(factor.root, pushed), self.dot(whitened, pushed), volume)
 
 
 @dataclass(frozen=True)
@@ -130,6 +132,9 @@ class Dense:
     def identity(self, like: jax.Array) -> jax.Array:
         return jnp.broadcast_to(jnp.eye(self.size, dtype=like.dtype), (len(like), self.size, self.size))
 
+    def _volume(self, log_det: jax.Array) -> jax.Array:
+        return jnp.exp(-0.5 * log_det / self.size)
+
     def _cholesky(self, curvature: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         lower = jnp.linalg.cholesky(curvature)
         pivots = jnp.diagonal(lower, axis1=1, axis2=2) ** 2
@@ -140,7 +145,7 @@ class Dense:
         definite = self._cholesky(lax.stop_gradient(curvature))[2]
         lower, log_det, _ = self._cholesky(select(definite, curvature, identity))
         root = lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True, transpose_a=True)
-        return Factor(root, log_det, definite)
+        return Factor(root, log_det, self._volume(log_det), definite)
 
     def whiten(self, root: jax.Array, vector: Vector) -> Vector:
         return ((root * vector[0][:, :, None]).sum(1),)
@@ -164,7 +169,7 @@ class Dense:
             return select(definite | ~finite, newton, self.colour(root, (pushed,))[0])
 
         step = (lax.cond((definite | ~finite).all(), lambda: newton, by_eigenvalues),)
-        return Ascent(step, self.dot(gradient, step), jnp.where(definite, log_det, 0), definite)
+        return Ascent(step, self.dot(gradient, step), jnp.where(definite, self._volume(log_det), 0))
 
 
 Algebra = Unrolled | Dense

@@ -41,6 +41,23 @@ def perturbed(primals: Any, tangents: Any) -> tuple[list[jax.Array], list[jax.Ar
     return [leaves[k] for k in moving], [dots[k] for k in moving], rebuild
 
 
+def in_one_pass(function: Callable[[Any], tuple[jax.Array, Any]]) -> Callable[[Any], tuple[jax.Array, Any]]:
+    """Differentiate a scalar by finding its gradient along with its value, so nothing is kept or recomputed later.
+
+    `function` returns the scalar and something without derivatives, and must capture nothing that has them.
+    """
+
+    def rule(primals: tuple[Any], tangents: tuple[Any]) -> Any:
+        moving, dots, rebuild = perturbed(primals[0], tangents[0])
+        (value, rest), gradient = jax.value_and_grad(lambda moving: function(rebuild(moving)), has_aux=True)(moving)
+        change = sum(((slope * dot).sum() for slope, dot in zip(gradient, dots, strict=True)), jnp.zeros_like(value))
+        return (value, rest), (change, jax.tree.map(zero_tangent, rest))
+
+    wrapped = jax.custom_jvp(function)
+    wrapped.defjvp(rule, symbolic_zeros=True)
+    return wrapped
+
+
 def zero_tangent(x: jax.Array) -> Any:
     return jnp.zeros_like(x) if is_float(x) else np.zeros(x.shape, jax.dtypes.float0)
 

@@ -12,7 +12,7 @@ from glmm_jax.engine.data import take
 from glmm_jax.engine.derivatives import guard, is_float, lanewise
 from glmm_jax.engine.program import Values
 from glmm_jax.engine.terms import Term, expansion
-from glmm_jax.engine.tiling import Tile
+from glmm_jax.engine.tiling import Tile, materialise
 
 _MAX_PER_LANE = 64
 
@@ -94,7 +94,7 @@ class Integrand:
 
     def _evaluate(self, run: Callable[[Term, Values], list[jax.Array]], tile: Tile, values: Parts, u: Vector) -> Parts:
         density, likelihood = self.terms
-        slots = tile.live.shape
+        slots, u = tile.live.shape, materialise(tile, u)
         inputs = {**values.likelihood, **dict(zip(likelihood.effects, _to_strips(tile, u), strict=True))}
         if self.has_empty_subjects:  # their strips hold another subject's row
             inputs = _map_lanes(likelihood, _guarded, tile.mask[0], inputs)
@@ -102,7 +102,7 @@ class Integrand:
         def total(terms: jax.Array) -> jax.Array:
             if self.whole_subjects:
                 return jnp.where(tile.mask[0], terms, 0)
-            strips = SUM(jnp.where(tile.mask, terms, 0))
+            strips = jnp.where(tile.mask, terms, 0).sum(0)
             return (
                 strips
                 if tile.owner is None
@@ -110,16 +110,7 @@ class Integrand:
             )
 
         priors = run(density, {**values.density, **dict(zip(density.effects, u, strict=True))})
-        return Parts([jnp.broadcast_to(prior, slots) for prior in priors], list(map(total, run(likelihood, inputs))))
-
-
-import os
-
-SUM = {
-    "sum": lambda x: x.sum(0),
-    "dot": lambda x: jnp.ones(len(x), x.dtype) @ x,
-    "add": lambda x: sum(list(x)[1:], x[0]),
-}[os.environ.get("SUM", "sum")]
+        return Parts([jnp.broadcast_to(prior, slots) for prior in priors], materialise(tile, list(map(total, run(likelihood, inputs)))))
 
 
 def _to_strips(tile: Tile, per_subject: Any) -> Any:

@@ -56,7 +56,7 @@ def find_peak(
     fallback = jnp.broadcast_to(default_start, start.shape)
     starts = [algebra.from_array(x.T) for x in (jnp.where(jnp.isfinite(start), start, fallback), fallback)]
     expand = partial(integrand.expand, tile, integrand.hoist(*frozen, tile))
-    search = find_mode(expand, algebra, *starts, tile.live, max_steps)
+    search = find_mode(expand, algebra, tile, *starts, max_steps)
     search = jax.tree.map(lambda x: checkpoint_name(x, SAVED), search)
 
     found = search.status == Status.OK
@@ -65,8 +65,10 @@ def find_peak(
     height, _, curvature = integrand.expand(tile, values, mode)
     factor = algebra.factor(curvature)
     # At a true mode the last, tiny step leaves the curvature as it was.
-    regular = factor.definite & (jnp.abs(factor.log_det - search.log_det) < 0.1) & jnp.isfinite(height)
-    status = jnp.where(found & ~regular, int(Status.NOT_POSITIVE_DEFINITE), search.status)
+    regular = factor.definite & (jnp.abs(factor.volume / search.volume - 1) < 0.05 / algebra.size)
+    status = jnp.where(found & ~(regular & jnp.isfinite(height)), int(Status.NOT_POSITIVE_DEFINITE), search.status)
+    at_start = jnp.where(height == jnp.inf, int(Status.INFINITE_DENSITY), int(Status.NAN_DENSITY))
+    status = jnp.where((status == Status.ZERO_AT_START) & (height != -jnp.inf), at_start, status).astype(jnp.int32)
     return Peak(Frame(values, mode, factor.root), height, factor.log_det, status)
 
 

@@ -19,7 +19,7 @@ from glmm_jax.engine.model import Model
 from glmm_jax.engine.points import Points
 from glmm_jax.engine.rules import Laplace, Rule, check_rule
 from glmm_jax.engine.status import IntegrationWarning, Status, describe, has_value, name_subjects
-from glmm_jax.engine.sweep import sweep
+from glmm_jax.engine.sweep import sweep, total
 
 
 @jax.tree_util.register_dataclass
@@ -62,11 +62,11 @@ def log_marginal(
     Works under `jit`, `grad`, `jvp`, `hessian` and `vmap`. Arguments are those of `integrate`, which tells why a
     subject failed. Outside `jit` a failure gives a warning, and one caused by NaN data an error.
     """
-    total, status = _log_marginal(*prepare(model, params, data, method, start))
+    value, status = _total(*prepare(model, params, data, method, start))
     if is_concrete(status, data) and (missing := describe_missing(data, np.asarray(status))):
         raise ValueError(missing)
     report(status, data)
-    return total
+    return value
 
 
 def integrate(model: Model, params: Any, data: GroupedData, method: Rule = Laplace(), *, start: Any = None) -> Integral:
@@ -81,7 +81,7 @@ def integrate(model: Model, params: Any, data: GroupedData, method: Rule = Lapla
 
     A failed subject leaves the others alone: `jnp.where(out.ok, out.log_likelihood, 0).sum()` has finite gradients.
     """
-    result = _integrate(*prepare(model, params, data, method, start), with_tail=True)
+    result = _integrate(*prepare(model, params, data, method, start))
     report(result.status, data)
     return result
 
@@ -95,7 +95,7 @@ def log_integral(
     """
     model = Model(lambda _, b, row: call_scalar(h, "h", {"b": b}), lambda _, b: 0.0, start, support=support)
     data = group(np.zeros(1), by=np.zeros(1, int))
-    result = jax.tree.map(lambda x: x[0], _integrate(*prepare(model, None, data, method, None), with_tail=True))
+    result = jax.tree.map(lambda x: x[0], _integrate(*prepare(model, None, data, method, None)))
     if is_concrete(result.status) and not result.ok:
         code = Status(int(result.status))
         warnings.warn(f"In log_integral, {code.message} ({code.name}).", IntegrationWarning, stacklevel=2)
@@ -113,24 +113,18 @@ def prepare(
     return problem, replace(data, label_table=None), start, method.prepare(model.coordinates.size, data.dtype)
 
 
-@partial(jax.jit, static_argnames="with_tail")
+@jax.jit
 def _integrate(
-    problem: Problem, data: GroupedData, start: jax.Array | None, points: Points | None, with_tail: bool
+    problem: Problem, data: GroupedData, start: jax.Array | None, points: Points | None
 ) -> Integral:
-    out = sweep(problem, data, start, partial(integrate_peak, points=points, with_tail=with_tail))
+    out = sweep(problem, data, start, partial(integrate_peak, points=points, with_tail=True))
     missing = jnp.full_like(out.log_likelihood, jnp.nan)
     diagnostics = [missing if value is None else value for value in out.diagnostics or [None] * 4]
     mode = jax.vmap(problem.to_effects)(out.mode)
     return Integral(out.log_likelihood, mode, out.status, out.log_height, out.log_det, *diagnostics)
 
 
-@jax.jit
-def _log_marginal(
-    problem: Problem, data: GroupedData, start: jax.Array | None, points: Points | None
-) -> tuple[jax.Array, jax.Array]:
-    out = _integrate(problem, data, start, points, with_tail=False)
-    counted = data.weights > 0
-    return (data.weights * jnp.where(counted, out.log_likelihood, 0)).sum(), jnp.where(counted, out.status, 0)
+_total = jax.jit(total)
 
 
 def is_concrete(*trees: Any) -> bool:

@@ -10,30 +10,29 @@ from jax import lax
 from glmm_jax.engine.curvature import Algebra, Ascent, Vector
 from glmm_jax.engine.derivatives import lanewise, select
 from glmm_jax.engine.status import Status
+from glmm_jax.engine.tiling import Tile, materialise
 
 MAX_STEPS = 300
-_RUNNING = -1
 
 Expansion = Callable[[Vector], tuple[jax.Array, Vector, Any]]
 
 
 class Search(NamedTuple):
     mode: Vector
-    log_det: jax.Array  # one step before `mode`
-    status: jax.Array
+    volume: jax.Array  # as in `Ascent`, one step before `mode`
+    status: jax.Array  # ZERO_AT_START stands for any start at which h or its derivatives are not finite
 
 
 class _State(NamedTuple):
     point: Vector
     height: jax.Array  # -inf until a point has been accepted
     ascent: Ascent
-    length: jax.Array  # the multiple of the ascent to try next
-    status: jax.Array
+    length: jax.Array  # the multiple of the ascent to try next; 0 once finished
     steps: jax.Array
 
 
 def find_mode(
-    expand: Expansion, algebra: Algebra, start: Vector, fallback: Vector, live: jax.Array, max_steps: Any = MAX_STEPS
+    expand: Expansion, algebra: Algebra, tile: Tile, start: Vector, fallback: Vector, max_steps: Any = MAX_STEPS
 ) -> Search:
     """Maximise h from `start`, or from `fallback` where h is not finite there.
 
@@ -47,61 +46,47 @@ def find_mode(
     def advance(point: Vector, length: jax.Array, step: Vector) -> Vector:
         return tuple(x + lanewise(length, x) * dx for x, dx in zip(point, step, strict=True))
 
+    def at_noise(ascent: Ascent) -> jax.Array:
+        return (ascent.volume > 0) & (ascent.slope < tolerance**0.5)
+
     def try_step(state: _State) -> _State:
         old = state.ascent
-        trial = advance(state.point, state.length, old.step)
+        trial = materialise(tile, advance(state.point, state.length, old.step))
         height, gradient, curvature = expand(trial)
-        new = algebra.ascent(gradient, curvature)
-        running, started = state.status == _RUNNING, state.height > -jnp.inf
-        finite = jnp.isfinite(height) & jnp.isfinite(new.slope) & jnp.isfinite(new.log_det)
+        new = materialise(tile, algebra.ascent(gradient, curvature))
+        running, started = state.length > 0, state.height > -jnp.inf
         gain, predicted = height - state.height, state.length * old.slope
         # Near the mode rounding hides the gain in h, but not the collapse of the decrement.
-        collapsed = new.definite & (old.slope < 1) & (16 * new.slope < old.slope) & (gain > -1)
-        accept = running & finite & ((gain > 1e-4 * predicted) | collapsed)
+        collapsed = (new.volume > 0) & (old.slope < 1) & (16 * new.slope < old.slope) & (gain > -1)
+        accept = running & jnp.isfinite(height + new.slope) & ((gain > 1e-4 * predicted) | collapsed)
+        accept = materialise(tile, accept.astype(dtype)) > 0
 
-        # Without a true mode (h = -b⁴, or -exp(b)) the decrement vanishes too, but log|H| never settles.
-        settled = ~started | ((new.log_det - old.log_det) ** 2 * new.slope <= tolerance * old.slope)
-        converged = accept & new.definite & (new.slope < tolerance) & settled
-        at_noise = old.definite & (old.slope < tolerance**0.5)
-        stalled = ~accept & started & (at_noise | (state.length * algebra.dot(old.step, old.step) ** 0.5 < 1e-14))
-        unusable = ~accept & ~started & (state.steps > 0)
-        verdicts = [
-            (~running, state.status),
-            (converged | (stalled & at_noise), Status.OK),
-            ((height == jnp.inf) & (started | unusable), Status.INFINITE_DENSITY),
-            (stalled & ~old.definite, Status.NOT_POSITIVE_DEFINITE),
-            (stalled, Status.NOT_CONVERGED),
-            (unusable & (height == -jnp.inf), Status.ZERO_AT_START),
-            (unusable, Status.NAN_DENSITY),
-        ]
-        status = jnp.full_like(state.status, _RUNNING)
-        for condition, code in reversed(verdicts):
-            status = jnp.where(condition, jnp.asarray(code, status.dtype), status)
-
+        # Without a true mode (h = -b⁴, or -exp(b)) the decrement vanishes too, but the curvature never settles.
+        settled = ~started | ((new.volume - old.volume) ** 2 * new.slope <= tolerance * old.slope * new.volume**2)
+        converged = (new.volume > 0) & (new.slope < tolerance) & settled
         # Down an exponential wall Newton gains one unit a step: lengthen while the slope stays steep.
         steep = started & (new.slope > 100) & (4 * algebra.dot(gradient, old.step) > old.slope)
         reach = 100 * jnp.sqrt((1 + algebra.dot(trial, trial)) / algebra.dot(new.step, new.step))
         longer = jnp.minimum(jnp.where(steep, jnp.maximum(2 * state.length, 1), 1), reach)
-        parabola = jnp.clip(0.5 * predicted / (predicted - gain), 0.1, 0.5)
-        shorter = state.length * jnp.where(finite & (parabola > 0), parabola, 0.1)
+
+        negligible = state.length**2 * algebra.dot(old.step, old.step) < 1e-28 * algebra.dot(trial, trial) + 1e-36
+        stalled = jnp.where(started, at_noise(old) | negligible, state.steps > 0) | ~running
+        parabola = 0.5 * predicted / (predicted - gain)
+        shorter = state.length * jnp.where(parabola > 0.1, jnp.minimum(parabola, 0.5), 0.1)
         return _State(
             select(accept, trial, select(started, state.point, fallback)),
             jnp.where(accept, height, state.height),
             select(accept, new, old),
-            jnp.where(accept, longer, shorter),
-            status,
+            jnp.where(accept, jnp.where(converged, 0, longer), jnp.where(stalled, 0, shorter)),
             state.steps + 1,
         )
 
-    zeros = jnp.zeros(live.shape, dtype)
-    state = _State(
-        start,
-        zeros - jnp.inf,
-        Ascent(jax.tree.map(jnp.zeros_like, start), zeros, zeros, jnp.zeros_like(live)),
-        zeros,
-        jnp.where(live, _RUNNING, int(Status.NOT_CONVERGED)).astype(jnp.int32),
-        jnp.int32(0),
-    )
-    state = lax.while_loop(lambda s: (s.status == _RUNNING).any() & (s.steps < max_steps), try_step, state)
-    status = jnp.where(state.status == _RUNNING, int(Status.NOT_CONVERGED), state.status)
-    return Search(advance(state.point, zeros + 1, state.ascent.step), state.ascent.log_det, status)
+    zeros = jnp.zeros(tile.live.shape, dtype)
+    still = Ascent(jax.tree.map(jnp.zeros_like, start), zeros, zeros)
+    state = _State(start, zeros - jnp.inf, still, tile.live.astype(dtype), jnp.int32(0))
+    state = lax.while_loop(lambda s: (s.length.max() > 0) & (s.steps < max_steps), try_step, state)
+    finished, definite = state.length == 0, state.ascent.volume > 0
+    status = jnp.where(finished & ~definite, int(Status.NOT_POSITIVE_DEFINITE), int(Status.NOT_CONVERGED))
+    status = jnp.where(state.height > -jnp.inf, status, int(Status.ZERO_AT_START))
+    status = jnp.where(finished & at_noise(state.ascent), int(Status.OK), status).astype(jnp.int32)
+    return Search(advance(state.point, zeros + 1, state.ascent.step), state.ascent.volume, status)

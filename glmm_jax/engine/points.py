@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from glmm_jax.engine import sobol
+from glmm_jax.engine.tiling import Tile, materialise
 
 MAX_NODES = 1023
 REPLICATES = 8
@@ -28,7 +29,7 @@ class Grid:
     static_count: int | None = field(metadata={"static": True})
     absolute = False
 
-    def point(self, k: jax.Array, seeds: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def point(self, k: jax.Array, tile: Tile) -> tuple[jax.Array, jax.Array]:
         """z as `(size, 1)`, and a."""
         digits = jax.lax.rem(jax.lax.div(k, self.nodes ** np.arange(self.size, dtype=np.int32)), self.nodes)
         return jnp.asarray(self.locations)[digits, None], jnp.asarray(self.log_weights)[digits].sum()
@@ -47,15 +48,15 @@ class Draws:
     absolute: bool = field(metadata={"static": True})  # points are effects, not steps from the mode
     static_count: int | None = field(metadata={"static": True})
 
-    def point(self, k: jax.Array, seeds: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def point(self, k: jax.Array, tile: Tile) -> tuple[jax.Array, jax.Array]:
         """z as `(size, lanes)`, and a = -log g(z) - log M."""
         k = k.astype(jnp.uint32)
-        streams = sobol.streams(self.key, seeds, self.uniforms)
+        streams = sobol.streams(self.key, tile.seeds, self.uniforms)
         if self.directions is None:
             bits = sobol.independent(streams, k)
         else:
             bits = sobol.scrambled(self.directions, streams, k % REPLICATES, k // REPLICATES)
-        z, log_density = self.sampler(sobol.to_unit_interval(bits, self.count.dtype))
+        z, log_density = self.sampler(materialise(tile, sobol.to_unit_interval(bits, self.count.dtype)))
         return z, -log_density - jnp.log(self.count)
 
 

@@ -109,7 +109,7 @@ def _average(integrand: Integrand, tile: Tile, peak: Peak, points: Points, f: An
     log_total = lax.stop_gradient(result.log_likelihood - log_volume)
 
     def term(k: jax.Array) -> Any:
-        z, log_weight = points.point(k, tile.seeds)
+        z, log_weight = points.point(k, tile)
 
         def weigh(u: Vector) -> jax.Array:
             h = peak.height - (z**2).sum(0) / 2 if normal else sum(integrand.heights(tile, frame.values, u))
@@ -185,7 +185,7 @@ def _sample(
 
         def chain(number: jax.Array) -> jax.Array:
             def step(state: tuple[Vector, jax.Array], k: jax.Array) -> Any:
-                z, log_weight = points.point(k, tile.seeds)
+                z, log_weight = points.point(k, tile)
                 u = place(integrand, frame, z)
                 log_weight = 0 * log_weight if normal else log_weight + sum(integrand.heights(tile, frame.values, u))
                 slack = jax.vmap(lambda key: jax.random.exponential(jax.random.fold_in(key, k), (), z.dtype))(keys)

@@ -15,10 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
+from glmm_jax.engine import fast_math
 from glmm_jax.engine.binding import call_scalar
 from glmm_jax.engine.tracing import trace
 
-_DEVIATE_RANGE = 6.3  # holds the normal quantile of every uniform number that is made
+_SCORE_RANGE = 4.56  # covers every uniform number that is made
 
 
 def _check_positive(name: str, value: Any) -> None:
@@ -43,7 +44,7 @@ class StudentT:
         return size + 1
 
     def sampler(self, size: int, dtype: Any) -> Callable[[jax.Array], tuple[jax.Array, jax.Array]]:
-        series = _radius_series(self.df, size).astype(dtype)
+        series = [part.astype(dtype) for part in _quantile_series(self.df, size)]
         return Partial(_elliptical, series, dtype.type(self.scale), _kernel(self.df, size, dtype))
 
 
@@ -125,24 +126,39 @@ def _over_lanes(draw: Any, uniforms: jax.Array) -> tuple[jax.Array, jax.Array]:
     return jax.vmap(draw, in_axes=1, out_axes=(1, 0))(uniforms)
 
 
-@lru_cache(maxsize=64)
-def _radius_series(df: float, size: int) -> np.ndarray:
-    """Chebyshev coefficients of log |z| as a function of its normal score, good to about 1e-8.
+def _score(uniforms: jax.Array) -> jax.Array:
+    """±√(-log 4u(1 - u)), scaled into (-1, 1). Quantile functions are smooth in it all the way into the tails."""
+    size = jnp.sqrt(-fast_math.log(jnp.minimum(4 * uniforms * (1 - uniforms), 1 - 2.0**-52))) / _SCORE_RANGE
+    return jnp.where(uniforms < 0.5, -size, size)
 
-    JAX has no quantile function for the beta or gamma distribution, and an iterative one would cost more than h.
+
+def _series(quantile: Callable[[np.ndarray, np.ndarray], np.ndarray], degree: int, even: bool) -> np.ndarray:
+    """A polynomial for `quantile(tail probability, score)` in the score, or in 2|score| - 1 if the function is even."""
+
+    def at(x: np.ndarray) -> np.ndarray:
+        score = (x + 1) / 2 if even else x
+        product = np.exp(-((_SCORE_RANGE * score) ** 2))
+        return quantile(product / 2 / (1 + np.sqrt(1 - product)), score)
+
+    return np.polynomial.chebyshev.cheb2poly(np.polynomial.chebyshev.chebinterpolate(at, degree))
+
+
+@lru_cache(maxsize=64)
+def _quantile_series(df: float, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Polynomials for log |z| and for a normal deviate over its score, which shift log L by under 1e-7.
+
+    JAX has no beta or gamma quantiles, and iterating for them would cost more than h does.
     """
     from scipy import special
 
-    def log_radius(x: np.ndarray) -> np.ndarray:
-        below, above = special.ndtr(_DEVIATE_RANGE * x), special.ndtr(-_DEVIATE_RANGE * x)
+    def log_radius(tail: np.ndarray, score: np.ndarray) -> np.ndarray:
+        half = size / 2
         if math.isinf(df):
-            halved = np.where(x < 0, special.gammaincinv(size / 2, below), special.gammainccinv(size / 2, above))
-            return 0.5 * np.log(2 * halved)
-        lower, upper = special.betaincinv(size / 2, df / 2, below), special.betaincinv(df / 2, size / 2, above)
-        share = np.where(x < 0, lower, special.betainccinv(size / 2, df / 2, above))
-        return 0.5 * np.log(df * share / np.where(x < 0, 1 - lower, upper))
+            return np.log(2 * np.where(score < 0, special.gammaincinv(half, tail), special.gammainccinv(half, tail))) / 2
+        lower, upper = special.betaincinv(half, df / 2, tail), special.betaincinv(df / 2, half, tail)
+        return np.log(df * np.where(score < 0, lower / (1 - lower), (1 - upper) / upper)) / 2
 
-    return np.polynomial.chebyshev.chebinterpolate(log_radius, 40)
+    return _series(log_radius, 27, False), _series(lambda tail, score: -special.ndtri(tail) / score, 15, True)
 
 
 def _kernel(df: float, size: int, dtype: Any) -> Callable[[jax.Array], jax.Array]:
@@ -156,21 +172,19 @@ def _kernel(df: float, size: int, dtype: Any) -> Callable[[jax.Array], jax.Array
 
 
 def _log_kernel(log_norm: Any, linear: Any, power: Any, inverse_df: Any, squared: jax.Array) -> jax.Array:
-    return log_norm - linear * squared - power * jnp.log(1 + inverse_df * squared)
+    return log_norm - linear * squared - power * fast_math.log(1 + inverse_df * squared)
 
 
 def _elliptical(series: Any, scale: Any, kernel: Any, uniforms: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The first uniform sets the radius, on which weights mostly depend; the rest set the direction."""
     size = len(uniforms) - 1
-    deviates = math.sqrt(2) * jax.lax.erf_inv(2 * uniforms[: 1 if size == 1 else None] - 1)
-    x, later, last = deviates[0] / _DEVIATE_RANGE, 0.0, 0.0
-    for k in range(len(series) - 1, 0, -1):  # Clenshaw's recurrence
-        later, last = series[k] - last + 2 * x * later, later
-    radius = jnp.exp(series[0] - last + x * later)
+    scores = _score(uniforms[:1] if size == 1 else uniforms)
+    radius = jnp.exp(fast_math.polynomial(list(series[0]), scores[0]))
     if size == 1:
         z = jnp.where(uniforms[1:] < 0.5, -radius, radius)
     else:
-        z = deviates[1:] * (radius / jnp.sqrt((deviates[1:] ** 2).sum(0)))
+        normal = scores[1:] * fast_math.polynomial(list(series[1]), 2 * jnp.abs(scores[1:]) - 1)
+        z = normal / (jnp.sqrt((normal**2).sum(0)) / radius)
     return scale * z, kernel(radius**2) - size * jnp.log(scale)
 
 

@@ -19,7 +19,7 @@ from glmm_jax.engine.integrand import Integrand, Parts
 from glmm_jax.engine.log_weights import safe_shift
 from glmm_jax.engine.points import REPLICATES, Draws, Points
 from glmm_jax.engine.status import Status
-from glmm_jax.engine.tiling import Tile, rows_per_tile
+from glmm_jax.engine.tiling import Tile, materialise, rows_per_tile
 
 SAVED = "glmm_jax_saved"  # marks what a checkpoint keeps rather than recomputes
 _TAIL_BINS = 1024
@@ -58,10 +58,9 @@ def place(integrand: Integrand, frame: Frame, z: jax.Array) -> Vector:
 
 def chunk_size(tile: Tile, points: Points) -> int:
     """A power of two that brings a small tile up to the usual amount of work."""
-    import os
 
     wanted = min(
-        max(int(os.environ.get("KM", 1)) * rows_per_tile() // tile.mask.size, 1), points.static_count or 16, 256
+        max(rows_per_tile() // tile.mask.size, 1), points.static_count or 16, 256
     )
     return 1 << (wanted.bit_length() - 1)
 
@@ -88,7 +87,7 @@ def _accumulate(
     per_lane: Callable[..., list[jax.Array]],
 ) -> tuple[Sums, list[jax.Array]]:
     def evaluate(k: jax.Array) -> tuple[jax.Array, jax.Array, list[jax.Array]]:
-        z, log_weight = points.point(k, tile.seeds)
+        z, log_weight = points.point(k, tile)
 
         def height(moving: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
             frame = rebuild(moving)
@@ -96,7 +95,7 @@ def _accumulate(
             return prior + likelihood, prior
 
         h, pull, prior = jax.vjp(height, moving, has_aux=True)
-        log_weight += h
+        log_weight = materialise(tile, log_weight + h)
         # Far out, overflow gives -inf or NaN where the true weight is nil. That is no fault of the model.
         remote = (jnp.isfinite(prior) & (prior < prior_at_mode - 30)) | (
             (z**2).sum(0) > (jnp.inf if points.absolute else 1e4)

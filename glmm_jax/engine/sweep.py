@@ -1,7 +1,7 @@
 """Run a function over every tile inside one traceable loop, and collect its results by subject."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,38 +9,97 @@ import numpy as np
 
 from glmm_jax.engine.binding import Piece, Problem
 from glmm_jax.engine.data import GroupedData, take
-from glmm_jax.engine.integrand import Integrand
-from glmm_jax.engine.kernel import Peak, find_peak
+from glmm_jax.engine.integrand import Integrand, Parts
+from glmm_jax.engine.kernel import Peak, find_peak, integrate_peak
+from glmm_jax.engine.points import Points
+from glmm_jax.engine.derivatives import in_one_pass
 from glmm_jax.engine.reduction import SAVED
 from glmm_jax.engine.tiling import Placement, Tile, cut
+from glmm_jax.engine.tracing import MAX_UNROLLED
 
 
-def sweep(
-    problem: Problem, data: GroupedData, start: jax.Array | None, finish: Callable[[Integrand, Tile, Peak], Any]
-) -> Any:
+Finish = Callable[[Integrand, Tile, Peak], Any]
+_MAX_ONE_PASS = 2**22  # numbers in all the tiles' gradients together
+
+
+def sweep(problem: Problem, data: GroupedData, start: jax.Array | None, finish: Finish) -> Any:
     """`finish` returns arrays with slots first; the result has subjects first, in the order of the labels."""
-    data = jax.tree.map(jnp.asarray, data)
+    results = []
+    for piece in problem.pieces:
+        load, peak = _steps(problem, piece, data, start)
+
+        def one_tile(placement: Placement, load: Any = load, peak: Any = peak, piece: Piece = piece) -> Any:
+            loaded = load(placement)
+            return finish(piece.integrand, loaded.tile, peak(loaded))
+
+        results.append(jax.lax.map(_checkpointed(one_tile), piece.block.placements))
+    return _by_subject(problem, data, results)
+
+
+def total(problem: Problem, data: GroupedData, start: jax.Array | None, points: Points | None) -> Any:
+    """The weighted sum of the log likelihoods, and each subject's status. Subjects of weight zero do not count."""
 
     def run(piece: Piece) -> Any:
-        integrand, shared = piece.integrand, piece.integrand.shared(piece.inputs)
+        load, peak = _steps(problem, piece, data, start)
 
-        # Reverse mode keeps only modes and partial derivatives, and rebuilds the rest tile by tile.
+        def tile_total(arguments: tuple[_Loaded, jax.Array, Points | None]) -> tuple[jax.Array, jax.Array]:
+            loaded, weights, points = arguments
+            out = integrate_peak(piece.integrand, loaded.tile, peak(loaded), points)
+            return (weights * jnp.where(weights > 0, out.log_likelihood, 0)).sum(), jnp.where(weights > 0, out.status, 0)
+
+        small = piece.block.n_tiles * sum(term.size(term.varying) for term in piece.integrand.terms) <= _MAX_ONE_PASS
+
         def one_tile(placement: Placement) -> Any:
-            tile, rows = cut(data, piece.block.width, placement)
-            fixed = integrand.fixed(piece.inputs, tile, take(data.rows, rows), take(data.subjects, tile.subject))
-            default = problem.default_start
-            begin = (
-                jnp.broadcast_to(default, (*tile.live.shape, *default.shape))
-                if start is None
-                else take(start, tile.subject)
-            )
-            return finish(integrand, tile, find_peak(integrand, shared, fixed, tile, begin, default))
+            loaded = load(placement)
+            weights = jnp.where(loaded.tile.live, take(data.weights, loaded.tile.subject), 0)
+            return (in_one_pass(tile_total) if small else tile_total)((loaded, weights, points))
 
-        policy = jax.checkpoint_policies.save_only_these_names(SAVED)
-        results = jax.lax.map(jax.checkpoint(one_tile, policy=policy, prevent_cse=False), piece.block.placements)
-        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), results)
+        return jax.lax.map(one_tile if small else _checkpointed(one_tile), piece.block.placements)
 
-    by_slot = jax.tree.map(lambda *parts: jnp.concatenate(parts), *map(run, problem.pieces))
+    totals, status = zip(*map(run, problem.pieces), strict=True)
+    return sum(part.sum() for part in totals), _by_subject(problem, data, status)
+
+
+class _Loaded(NamedTuple):
+    """The arguments of `find_peak`."""
+
+    shared: Parts
+    fixed: Parts
+    tile: Tile
+    start: jax.Array
+    default_start: jax.Array
+
+
+def _steps(problem: Problem, piece: Piece, data: GroupedData, start: jax.Array | None) -> Any:
+    integrand, shared, default = piece.integrand, piece.integrand.shared(piece.inputs), problem.default_start
+
+    def load(placement: Placement) -> _Loaded:
+        tile, rows = cut(data, piece.block.width, placement)
+        fixed = integrand.fixed(piece.inputs, tile, _take_rows(data.rows, rows), take(data.subjects, tile.subject))
+        begin = jnp.broadcast_to(default, (*tile.live.shape, *default.shape)) if start is None else take(start, tile.subject)
+        return _Loaded(shared, fixed, tile, *jax.lax.stop_gradient((begin, default)))
+
+    return load, lambda loaded: find_peak(integrand, *loaded)
+
+
+def _checkpointed(one_tile: Callable[[Placement], Any]) -> Callable[[Placement], Any]:
+    """Reverse mode keeps only modes and partial derivatives, and rebuilds the rest tile by tile."""
+    return jax.checkpoint(one_tile, policy=jax.checkpoint_policies.save_only_these_names(SAVED), prevent_cse=False)
+
+
+def _by_subject(problem: Problem, data: GroupedData, results: Any) -> Any:
+    by_slot = jax.tree.map(lambda *parts: jnp.concatenate([x.reshape(-1, *x.shape[2:]) for x in parts]), *results)
     ranks = np.concatenate([piece.block.placements.ranks.ravel() for piece in problem.pieces])
     slot_of_rank = np.argsort(ranks, kind="stable")[-data.n_subjects :].astype(np.int32)
     return take(by_slot, jnp.zeros_like(data.by_size).at[data.by_size].set(slot_of_rank, unique_indices=True))
+
+
+def _take_rows(rows: Any, index: jax.Array) -> Any:
+    """Narrow matrices go column by column, as they will be used: XLA gathers short slices slowly."""
+
+    def gather(leaf: jax.Array) -> jax.Array:
+        if leaf.ndim == 2 and 0 < leaf.shape[1] <= MAX_UNROLLED and leaf.size < 2**31:
+            return jnp.stack([take(leaf.ravel(), index * leaf.shape[1] + j) for j in range(leaf.shape[1])], axis=-1)
+        return take(leaf, index)
+
+    return jax.tree.map(gather, rows)

@@ -17,12 +17,13 @@ from glmm_jax.engine.data import GroupedData, SizeClasses, take
 
 _STRIP_WIDTHS = (1, 2, 4, 8, 16, 32)
 _STRIP_OVERHEAD = 2  # the cost of gathering to a strip and summing from it, in rows
-_MAX_UNSPLIT = 64
+_MAX_UNSPLIT = 32  # XLA sums longer axes in a slower way
 
 
 def rows_per_tile() -> int:
-    """A CPU wants a tile in its second-level cache; an accelerator wants enough work to fill it."""
-    return 4096 if jax.default_backend() == "cpu" else 2**21
+    """An accelerator wants enough work to fill it. A CPU wants a tile in its cache, and under the 4,096 elements
+    from which XLA hands sums to a library, unfused and twice as slow."""
+    return 4095 if jax.default_backend() == "cpu" else 2**21
 
 
 class Placement(NamedTuple):
@@ -64,6 +65,19 @@ def cut(data: GroupedData, width: int, placement: Placement) -> tuple[Tile, Any]
     return tile, start + xp.minimum(within, count - 1)
 
 
+def materialise(tile: Tile, tree: Any) -> Any:
+    """Have XLA store these arrays, and their cotangents.
+
+    Its CPU compiler copies cheap arithmetic into every consumer, so that a subject's is redone for each of its rows.
+    It never copies a division, and cannot know that this one is by 1.
+    """
+
+    def store(x: jax.Array) -> jax.Array:
+        return x / (jax.lax.broadcasted_iota(np.int32, x.shape, x.ndim - 1) + tile.subject[0] >= 0).astype(x.dtype)
+
+    return jax.tree.map(store, tree) if jax.default_backend() == "cpu" else tree
+
+
 def whole_subject_classes(classes: SizeClasses) -> list[tuple[int, int, int]]:
     """`(width, first rank, number of subjects)` of a few classes, each padded by at most about half."""
     merged: list[list[int]] = []
@@ -82,7 +96,7 @@ def whole_subject_classes(classes: SizeClasses) -> list[tuple[int, int, int]]:
 @lru_cache(maxsize=32)
 def unsplit_block(width: int, first: int, count: int, budget: int, max_slots: int) -> Block:
     """One strip for each subject."""
-    slots = _round_up(min(count, max_slots, max(budget // width, 1)))
+    slots = min(_round_up(count), _round_down(min(max_slots, max(budget // width, 1))))
     ranks = np.arange(-(-count // slots) * slots, dtype=np.int32)
     return Block(width, Placement(np.where(ranks < count, first + ranks, -1).reshape(-1, slots), None, None))
 
@@ -96,7 +110,7 @@ def row_block(classes: SizeClasses, budget: int, max_slots: int) -> Block:
     if sizes[0] <= _MAX_UNSPLIT and sizes[0] * counts.sum() <= costs[width]:
         return unsplit_block(max(int(sizes[0]), 1), 0, int(counts.sum()), budget, max_slots)
     strips = np.repeat(-(-sizes // width), counts)
-    n_tiles = max(strips.sum() // max(budget // width, strips[0]), -(-len(strips) // max_slots))
+    n_tiles = max(-(-strips.sum() // max(_round_down(budget // width) - 1, strips[0])), -(-len(strips) // max_slots))
     tile = _balance(strips, n_tiles)
 
     ranks = np.argsort(tile, kind="stable")
@@ -130,6 +144,11 @@ def _rank_within(groups: np.ndarray) -> np.ndarray:
     """0, 1, 2, ... within each run of a sorted array."""
     counts = np.bincount(groups)
     return np.arange(len(groups)) - (np.cumsum(counts) - counts)[groups]
+
+
+def _round_down(n: int) -> int:
+    step = 1 << max(int(n).bit_length() - 3, 0)
+    return n // step * step
 
 
 def _round_up(n: int) -> int:

@@ -1,6 +1,7 @@
 """Turn a Python function into a `Program`: calls inlined, small arrays unrolled, repeated work merged."""
 
 from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -9,7 +10,8 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from glmm_jax.engine import unrolling
+from glmm_jax.engine import fast_math, unrolling
+from glmm_jax.engine.derivatives import perturbed
 from glmm_jax.engine.fingerprint import array_key, equation_key, primitive_names
 from glmm_jax.engine.program import Node, Operation, Program, Step, Traced, Values
 
@@ -32,6 +34,30 @@ def trace(function: Callable[..., Any], *examples: Any, unroll: Collection[int] 
     program = Program(tuple(builder.steps), outputs, tuple(builder.types)).pruned()
     captured = {node: value for node, value in builder.captured.items() if node in program.inputs}
     return Traced(program, arguments, jax.tree.structure(shapes), captured)
+
+
+def _with_fast_math(operation: Operation, equation: core.JaxprEqn) -> Operation:
+    name, key = equation.primitive.name, ("fast", operation.key)
+    if name in fast_math.REPLACEMENTS:
+        return Operation(key, lambda x: [fast_math.REPLACEMENTS[name](x)])
+    if name != "custom_jvp_call" or operation.primitives.isdisjoint(fast_math.REPLACEMENTS):
+        return operation
+
+    # Such as softplus: keep its derivative rule, and make the replacements in both the value and the rule.
+    def retraced(function: Callable[..., Any], *arguments: Any) -> Any:
+        return trace(function, *arguments, unroll=range(len(arguments)))(*arguments)
+
+    def rule(primals: Any, tangents: Any) -> Any:
+        def original(primals: Any, dots: Any) -> Any:
+            moving, _, rebuild = perturbed(primals, tangents)
+            return jax.jvp(lambda moving: operation.apply(*rebuild(moving)), (moving,), (dots,))
+
+        return retraced(original, primals, perturbed(primals, tangents)[1])
+
+    primal = core.jaxpr_as_fun(equation.params["call_jaxpr"])
+    wrapped = jax.custom_jvp(lambda *arrays: retraced(primal, *arrays))
+    wrapped.defjvp(rule, symbolic_zeros=True)
+    return replace(operation, key=key, apply=wrapped)
 
 
 class _Builder:
@@ -116,7 +142,10 @@ class _Builder:
             return result if primitive.multiple_results else [result]
 
         names = frozenset(primitive_names(equation))
-        return self.emit(Operation(equation_key(equation), apply, names, bool(equation.effects)), inputs, avals)
+        operation = Operation(equation_key(equation), apply, names, bool(equation.effects))
+        if not self.unrolled.isdisjoint(inputs) and avals and fast_math.applies(avals[0].dtype):
+            operation = _with_fast_math(operation, equation)
+        return self.emit(operation, inputs, avals)
 
     def arithmetic(self, name: str, a: Node, b: Node) -> Node:
         return self.emit(Operation(name, lambda x, y: [getattr(lax, name)(x, y)]), (a, b), [self.types[a]])[0]
