@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from glmm_jax.engine.curvature import Algebra, Dense, Vector
 from glmm_jax.engine.data import take
 from glmm_jax.engine.derivatives import guard, is_float, lanewise
-from glmm_jax.engine.program import Values
+from glmm_jax.engine.program import Program, Values
+from glmm_jax.engine.row_sums import over_rows
 from glmm_jax.engine.terms import Term, expansion
 from glmm_jax.engine.tiling import Tile, materialise
 
@@ -64,10 +65,9 @@ class Integrand:
     def heights(self, tile: Tile, values: Parts, u: Vector) -> Parts:
         """The two terms of h."""
 
-        def height(term: Term, inputs: Values) -> list[jax.Array]:
-            return term.inner.over_lanes(inputs)
-
-        return Parts(*(outputs[0] for outputs in self._evaluate(height, tile, values, u)))
+        return Parts(
+            *(outputs[0] for outputs in self._evaluate(lambda term, inputs: (term.inner, inputs), tile, values, u))
+        )
 
     def expand(self, tile: Tile, values: Parts, u: Vector) -> tuple[jax.Array, Vector, Any]:
         """h, its gradient and H = -∇²h."""
@@ -84,33 +84,32 @@ class Integrand:
             gradient, curvature, height = jax.vmap(column, out_axes=(None, 1, None))(jnp.eye(q, dtype=u[0].dtype))
             return height, (gradient,), curvature
 
-        def derivatives(term: Term, inputs: Values) -> list[jax.Array]:
+        def derivatives(term: Term, inputs: Values) -> tuple[Program, Values]:
             traced, nodes = expansion(term.inner, term.effects)
             renamed = {argument: inputs[node] for argument, node in zip(traced.arguments, nodes, strict=True)}
-            return traced.program.over_lanes({**traced.captured, **renamed})
+            return traced.program, {**traced.captured, **renamed}
 
         totals = [a + b for a, b in zip(*self._evaluate(derivatives, tile, values, u), strict=True)]
         return totals[0], tuple(totals[1 : q + 1]), tuple(totals[q + 1 :])
 
-    def _evaluate(self, run: Callable[[Term, Values], list[jax.Array]], tile: Tile, values: Parts, u: Vector) -> Parts:
+    def _evaluate(
+        self, choose: Callable[[Term, Values], tuple[Program, Values]], tile: Tile, values: Parts, u: Vector
+    ) -> Parts:
         density, likelihood = self.terms
         slots, u = tile.live.shape, materialise(tile, u)
         inputs = {**values.likelihood, **dict(zip(likelihood.effects, _to_strips(tile, u), strict=True))}
         if self.has_empty_subjects:  # their strips hold another subject's row
             inputs = _map_lanes(likelihood, _guarded, tile.mask[0], inputs)
 
-        def total(terms: jax.Array) -> jax.Array:
-            if self.whole_subjects:
-                return jnp.where(tile.mask[0], terms, 0)
-            strips = jnp.where(tile.mask, terms, 0).sum(0)
-            return (
-                strips
-                if tile.owner is None
-                else jax.ops.segment_sum(strips, tile.owner, *slots, mode="promise_in_bounds")
-            )
-
-        priors = run(density, {**values.density, **dict(zip(density.effects, u, strict=True))})
-        return Parts([jnp.broadcast_to(prior, slots) for prior in priors], materialise(tile, list(map(total, run(likelihood, inputs)))))
+        program, inputs = choose(likelihood, inputs)
+        if self.whole_subjects:
+            totals = [jnp.where(tile.mask[0], terms, 0) for terms in program.over_lanes(inputs)]
+        else:
+            totals = over_rows(program, inputs, tile.mask)
+        if tile.owner is not None:
+            totals = [jax.ops.segment_sum(x, tile.owner, *slots, mode="promise_in_bounds") for x in totals]
+        program, inputs = choose(density, {**values.density, **dict(zip(density.effects, u, strict=True))})
+        return Parts([jnp.broadcast_to(x, slots) for x in program.over_lanes(inputs)], materialise(tile, totals))
 
 
 def _to_strips(tile: Tile, per_subject: Any) -> Any:

@@ -114,9 +114,7 @@ def prepare(
 
 
 @jax.jit
-def _integrate(
-    problem: Problem, data: GroupedData, start: jax.Array | None, points: Points | None
-) -> Integral:
+def _integrate(problem: Problem, data: GroupedData, start: jax.Array | None, points: Points | None) -> Integral:
     out = sweep(problem, data, start, partial(integrate_peak, points=points, with_tail=True))
     missing = jnp.full_like(out.log_likelihood, jnp.nan)
     diagnostics = [missing if value is None else value for value in out.diagnostics or [None] * 4]

@@ -154,7 +154,9 @@ def _quantile_series(df: float, size: int) -> tuple[np.ndarray, np.ndarray]:
     def log_radius(tail: np.ndarray, score: np.ndarray) -> np.ndarray:
         half = size / 2
         if math.isinf(df):
-            return np.log(2 * np.where(score < 0, special.gammaincinv(half, tail), special.gammainccinv(half, tail))) / 2
+            return (
+                np.log(2 * np.where(score < 0, special.gammaincinv(half, tail), special.gammainccinv(half, tail))) / 2
+            )
         lower, upper = special.betaincinv(half, df / 2, tail), special.betaincinv(df / 2, half, tail)
         return np.log(df * np.where(score < 0, lower / (1 - lower), (1 - upper) / upper)) / 2
 

@@ -59,9 +59,7 @@ def place(integrand: Integrand, frame: Frame, z: jax.Array) -> Vector:
 def chunk_size(tile: Tile, points: Points) -> int:
     """A power of two that brings a small tile up to the usual amount of work."""
 
-    wanted = min(
-        max(rows_per_tile() // tile.mask.size, 1), points.static_count or 16, 256
-    )
+    wanted = min(max(rows_per_tile() // tile.mask.size, 1), points.static_count or 16, 256)
     return 1 << (wanted.bit_length() - 1)
 
 
@@ -107,12 +105,16 @@ def _accumulate(
 
     def visit(state: tuple[Sums, list[jax.Array]], k: jax.Array) -> tuple[Sums, list[jax.Array]]:
         sums, partials = state
-        if len(k) == 1:
+        if len(k) == 1:  # one of the two exponentials is then exp(0)
             log_weights, severity, slopes = jax.tree.map(lambda x: x[None], evaluate(k[0]))
+            rises = log_weights[0] > sums.largest
+            largest = jnp.where(rises, log_weights[0], sums.largest)
+            ratio = jnp.exp(jnp.where(rises, sums.largest, log_weights[0]) - jnp.where(largest > -jnp.inf, largest, 0))
+            weights, decay = jnp.where(rises, 1, ratio)[None], jnp.where(rises, ratio, 1)
         else:
             log_weights, severity, slopes = jax.vmap(evaluate)(k)
-        largest = lax.stop_gradient(jnp.maximum(sums.largest, log_weights.max(0)))
-        weights, decay = jnp.exp(log_weights - safe_shift(largest)), jnp.exp(sums.largest - safe_shift(largest))
+            largest = lax.stop_gradient(jnp.maximum(sums.largest, log_weights.max(0)))
+            weights, decay = (jnp.exp(x - safe_shift(largest)) for x in (log_weights, sums.largest))
         weighted = jax.vmap(partial(per_lane, lambda slope, w: w * jnp.where(w > 0, slope, 0)))(weights, slopes)
         partials = [
             old + new.sum(0) for old, new in zip(per_lane(jnp.multiply, decay, partials), weighted, strict=True)

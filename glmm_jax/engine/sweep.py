@@ -9,14 +9,13 @@ import numpy as np
 
 from glmm_jax.engine.binding import Piece, Problem
 from glmm_jax.engine.data import GroupedData, take
+from glmm_jax.engine.derivatives import in_one_pass
 from glmm_jax.engine.integrand import Integrand, Parts
 from glmm_jax.engine.kernel import Peak, find_peak, integrate_peak
 from glmm_jax.engine.points import Points
-from glmm_jax.engine.derivatives import in_one_pass
 from glmm_jax.engine.reduction import SAVED
 from glmm_jax.engine.tiling import Placement, Tile, cut
 from glmm_jax.engine.tracing import MAX_UNROLLED
-
 
 Finish = Callable[[Integrand, Tile, Peak], Any]
 _MAX_ONE_PASS = 2**22  # numbers in all the tiles' gradients together
@@ -45,7 +44,9 @@ def total(problem: Problem, data: GroupedData, start: jax.Array | None, points: 
         def tile_total(arguments: tuple[_Loaded, jax.Array, Points | None]) -> tuple[jax.Array, jax.Array]:
             loaded, weights, points = arguments
             out = integrate_peak(piece.integrand, loaded.tile, peak(loaded), points)
-            return (weights * jnp.where(weights > 0, out.log_likelihood, 0)).sum(), jnp.where(weights > 0, out.status, 0)
+            return (weights * jnp.where(weights > 0, out.log_likelihood, 0)).sum(), jnp.where(
+                weights > 0, out.status, 0
+            )
 
         small = piece.block.n_tiles * sum(term.size(term.varying) for term in piece.integrand.terms) <= _MAX_ONE_PASS
 
@@ -76,7 +77,11 @@ def _steps(problem: Problem, piece: Piece, data: GroupedData, start: jax.Array |
     def load(placement: Placement) -> _Loaded:
         tile, rows = cut(data, piece.block.width, placement)
         fixed = integrand.fixed(piece.inputs, tile, _take_rows(data.rows, rows), take(data.subjects, tile.subject))
-        begin = jnp.broadcast_to(default, (*tile.live.shape, *default.shape)) if start is None else take(start, tile.subject)
+        begin = (
+            jnp.broadcast_to(default, (*tile.live.shape, *default.shape))
+            if start is None
+            else take(start, tile.subject)
+        )
         return _Loaded(shared, fixed, tile, *jax.lax.stop_gradient((begin, default)))
 
     return load, lambda loaded: find_peak(integrand, *loaded)

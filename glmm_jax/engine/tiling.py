@@ -73,7 +73,8 @@ def materialise(tile: Tile, tree: Any) -> Any:
     """
 
     def store(x: jax.Array) -> jax.Array:
-        return x / (jax.lax.broadcasted_iota(np.int32, x.shape, x.ndim - 1) + tile.subject[0] >= 0).astype(x.dtype)
+        position = sum(jax.lax.broadcasted_iota(np.int32, x.shape, axis) for axis in range(x.ndim))
+        return x / (position + tile.subject[0] >= 0).astype(x.dtype)
 
     return jax.tree.map(store, tree) if jax.default_backend() == "cpu" else tree
 

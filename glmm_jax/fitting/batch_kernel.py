@@ -17,10 +17,6 @@ from glmm_jax.engine.points import Points
 from glmm_jax.engine.tiling import Tile
 
 THETA = 0  # the node of θ: the first argument of each traced function
-import json
-import os
-
-OPTS = json.loads(os.environ.get("OPTS", "{}"))
 
 
 class Batch(NamedTuple):
@@ -49,7 +45,7 @@ def precompute(integrand: Integrand, inputs: Parts, tiles: Tile, rows: Any, subj
     return lax.map(lambda tile: integrand.fixed(inputs, *tile), (tiles, rows, subjects))
 
 
-@partial(jax.jit, static_argnums=(0, 1), compiler_options=OPTS)
+@partial(jax.jit, static_argnums=(0, 1))
 def evaluate_batch(
     integrand: Integrand,
     with_scores: bool,

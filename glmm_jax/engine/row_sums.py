@@ -1,0 +1,34 @@
+"""Sums over a tile's rows, in the two forms that XLA's CPU compiler runs fastest.
+
+It fuses a plain sum with the arithmetic before it. That suits a short expression, but runs a long one at a third of
+its speed. A product with ones is never fused.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from glmm_jax.engine.derivatives import is_float
+from glmm_jax.engine.program import Program, Values
+
+_LONG = 15  # steps
+
+
+def over_rows(program: Program, values: Values, mask: jax.Array) -> list[jax.Array]:
+    """Each output of `program`, summed over the real rows of each strip."""
+    per_strip, per_row = program.split(n for n in program.inputs if program.depth(n, values[n]) == 2)
+    if len(per_row.steps) < _LONG or jax.default_backend() != "cpu":
+        return [jnp.where(mask, terms, 0).sum(0) for terms in program.over_lanes(values)]
+    handed_on = {
+        node: _repeat(x, jnp.ones(len(mask), x.dtype)) if x.ndim == program.depth(node, x) == 1 and is_float(x) else x
+        for node, x in per_strip.stage(values).items()
+    }
+    return [jnp.ones(len(mask), x.dtype) @ jnp.where(mask, x, 0) for x in per_row.over_lanes({**values, **handed_on})]
+
+
+@jax.custom_jvp
+def _repeat(x: jax.Array, ones: jax.Array) -> jax.Array:
+    """A copy for each row. The tangent is a product, so that in reverse mode the cotangents' sum is one too."""
+    return jnp.broadcast_to(x, ones.shape + x.shape)
+
+
+_repeat.defjvp(lambda primals, tangents: (_repeat(*primals), jnp.tensordot(primals[1], tangents[0], 0)))
