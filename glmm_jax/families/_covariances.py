@@ -1,0 +1,155 @@
+"""Covariance structures of random effects, as b = L u with u standard normal.
+
+Every boundary (a zero variance, a perfect correlation) lies at a finite theta, where L is smooth.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import reduce
+from operator import add
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ._names import look_up
+
+Entries = dict[tuple[int, int], Array]
+
+
+@dataclass(frozen=True)
+class Covariance(ABC):
+    """A structure for `size` effects. `theta` is an unconstrained vector."""
+
+    size: int
+    name: ClassVar[str]
+
+    def __post_init__(self) -> None:
+        if self.size < 1:
+            raise ValueError(f"A covariance needs a size of 1 or more, not {self.size}.")
+
+    @abstractmethod
+    def start(self, sd: float = 1.0) -> np.ndarray:
+        """The theta of independent effects with standard deviation `sd`."""
+
+    @abstractmethod
+    def _entries(self, theta: Array) -> Entries: ...
+
+    @property
+    def n_parameters(self) -> int:
+        return self.start().size
+
+    def entries(self, theta: Any) -> Entries:
+        """The entries of L that are not structurally zero, by (row, column)."""
+        theta = jnp.asarray(theta)
+        if theta.shape != (self.n_parameters,):
+            raise ValueError(f"theta for {self} must have shape ({self.n_parameters},), not {theta.shape}.")
+        return self._entries(theta)
+
+    def factor(self, theta: Any) -> Array:
+        """The square matrix L."""
+        entries, indices = self.entries(theta), range(self.size)
+        return jnp.array([[entries.get((i, j), 0.0) for j in indices] for i in indices])
+
+    def apply(self, theta: Any, u: Any) -> list[Array]:
+        """L u as a list of scalars."""
+        entries, indices = self.entries(theta), range(self.size)
+        return [reduce(add, (entries[i, j] * u[j] for j in indices if (i, j) in entries)) for i in indices]
+
+    def loadings(self, theta: Any, z: Any) -> list[Array]:
+        """Lᵀ z as a list of scalars: z · b = loadings · u, and the loadings do not depend on u."""
+        entries, indices = self.entries(theta), range(self.size)
+        return [reduce(add, (entries[i, j] * z[i] for i in indices if (i, j) in entries)) for j in indices]
+
+    def matrix(self, theta: Any) -> Array:
+        """The covariance L Lᵀ."""
+        factor = self.factor(theta)
+        return factor @ factor.T
+
+    def standard_deviations(self, theta: Any) -> Array:
+        return jnp.sqrt(jnp.diagonal(self.matrix(theta)))
+
+    def correlations(self, theta: Any) -> Array:
+        """The correlation matrix, with NaN off the diagonal where a variance is zero."""
+        sd = self.standard_deviations(theta)
+        return jnp.where(jnp.eye(self.size, dtype=bool), 1, self.matrix(theta) / jnp.outer(sd, sd))
+
+
+class Unstructured(Covariance):
+    """Any covariance. theta is the lower triangle of L, row by row."""
+
+    name = "us"
+
+    def start(self, sd: float = 1.0) -> np.ndarray:
+        return sd * np.eye(self.size)[np.tril_indices(self.size)]
+
+    def _entries(self, theta: Array) -> Entries:
+        return {(i, j): theta[i * (i + 1) // 2 + j] for i in range(self.size) for j in range(i + 1)}
+
+
+class Diagonal(Covariance):
+    """Independent effects. theta holds their standard deviations, up to sign."""
+
+    name = "diag"
+
+    def start(self, sd: float = 1.0) -> np.ndarray:
+        return np.full(self.size, float(sd))
+
+    def _entries(self, theta: Array) -> Entries:
+        return {(i, i): theta[i] for i in range(self.size)}
+
+
+class CompoundSymmetry(Covariance):
+    """A standard deviation per effect and one correlation, from -1 / (size - 1) to 1.
+
+    theta is the mean standard deviation (up to sign), size - 1 angles that share it out, and an angle for the
+    correlation. A free sign on each standard deviation would let the correlations differ in sign.
+    """
+
+    name = "cs"
+
+    def start(self, sd: float = 1.0) -> np.ndarray:
+        shares = [math.acos(left**-0.5) for left in range(self.size, 1, -1)]
+        return np.array([sd, *shares, *shares[:1]], float)
+
+    def _entries(self, theta: Array) -> Entries:
+        q = self.size
+        if q == 1:
+            return {(0, 0): theta[0]}
+        sds, left = [], q * theta[0]
+        for k in range(1, q):
+            sds.append(left * jnp.cos(theta[k]) ** 2)
+            left = left * jnp.sin(theta[k]) ** 2
+        sds.append(left)
+        # The correlation matrix has eigenvalue along² on the vector of ones and across² beside it; their trace is q.
+        along, across = math.sqrt(q) * jnp.cos(theta[q]), math.sqrt(q / (q - 1)) * jnp.sin(theta[q])
+        common = (along - across) / q
+        return {(i, j): sds[i] * (common + across if i == j else common) for i in range(q) for j in range(q)}
+
+
+class Autoregressive(Covariance):
+    """One standard deviation |theta[0]|, and correlation sin(theta[1])^k between effects k steps apart."""
+
+    name = "ar1"
+
+    def start(self, sd: float = 1.0) -> np.ndarray:
+        return np.array([sd, 0.0][: self.size], float)
+
+    def _entries(self, theta: Array) -> Entries:
+        if self.size == 1:
+            return {(0, 0): theta[0]}
+        first, rho = [theta[0]], jnp.sin(theta[1])
+        for _ in range(1, self.size):
+            first.append(first[-1] * rho)
+        later = [entry * jnp.cos(theta[1]) for entry in first[:-1]]
+        return {(i, j): later[i - j] if j else first[i] for i in range(self.size) for j in range(i + 1)}
+
+
+_STRUCTURES: dict[str, Any] = {kind.name: kind for kind in (Unstructured, Diagonal, CompoundSymmetry, Autoregressive)}
+
+
+def get_covariance(name: str, size: int) -> Covariance:
+    """The structure "us", "diag", "cs" or "ar1" for `size` effects."""
+    return look_up("covariance", name, _STRUCTURES, {"unstructured": "us", "diagonal": "diag"})(size)

@@ -1,0 +1,98 @@
+"""Tweedie's compound Poisson-gamma family: variance = phi mean^power, with 1 < power < 2.
+
+The response is the sum of a Poisson number of gamma amounts. With power = 1 + σ(shape[0]), each amount has gamma shape
+α = exp(-shape[0]), and the Poisson rate is λ = mean^(2 - power) / (phi (2 - power)).
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.special import gammainc, logsumexp
+
+from ._counts import poisson_draw, poisson_log_density
+from ._define import define_family
+from ._links import Link
+from ._records import NON_NEGATIVE, Family, Inputs
+from ._special import LOG_2PI, sigmoid_pair, softplus, stirling_error
+
+_TERMS, _TERMS_BELOW_PEAK = 64, 30
+
+
+def _log_rate(log_mean: Array, row: Inputs) -> Array:
+    return sigmoid_pair(row.shape[0])[1] * log_mean - (row.log_dispersion - softplus(row.shape[0]))
+
+
+def _stride(rate: Array, alpha: Array) -> Array:
+    """The terms form a bell of variance λ / (1 + α), so a sum over every k-th is exact to about 1e-11."""
+    return jnp.maximum(jnp.floor(jnp.sqrt(rate / (1 + alpha)) / 1.8), 1)
+
+
+def _log_series(log_rate: Array, log_alpha: Array) -> Array:
+    """log(y f(y)) where the mean equals y: the sum over the number of amounts, at a cost that does not grow with λ."""
+    log_rate, alpha = log_rate[..., None], jnp.exp(log_alpha)
+    rate = jax.lax.stop_gradient(jnp.exp(log_rate))
+    stride = _stride(rate, jax.lax.stop_gradient(alpha))
+    count = jnp.maximum(jnp.round(rate) - _TERMS_BELOW_PEAK * stride, 1) + stride * jnp.arange(_TERMS)
+    log_count = jnp.log(count)
+    distance = log_rate - log_count
+    errors = stirling_error(log_count) + stirling_error(log_count + log_alpha)
+    terms = (1 + alpha) * count * (distance - jnp.expm1(distance)) - errors
+    return logsumexp(terms, axis=-1) + jnp.log(stride[..., 0]) + 0.5 * log_alpha - LOG_2PI
+
+
+def tweedie(link: Link) -> Family:
+    def log_density(y: Array, row: Inputs) -> Array:
+        above_one, below_two = sigmoid_pair(row.shape[0])
+        positive = y > 0
+        log_y = jnp.log(jnp.where(positive, y, 1))
+        log_rate = _log_rate(log_y, row)
+        rate, distance = jnp.exp(log_rate), link.log_mean(row.eta) - log_y
+        # A zero has log probability -λ at any scale of y, so that term avoids expm1's cancellation against λ(1).
+        grown = jnp.where(positive, jnp.expm1(below_two * distance), jnp.exp(below_two * distance))
+        shrunk = jnp.expm1(jnp.where(positive, -above_one, 0) * distance)
+        saturated = jnp.where(positive, _log_series(log_rate, -row.shape[0]) - log_y, 0)
+        return saturated - rate * (grown + jnp.exp(-row.shape[0]) * shrunk)
+
+    def compound(row: Inputs) -> tuple[Array, Array, Array]:
+        """The Poisson rate, and the shape and scale of one amount."""
+        rate, alpha = jnp.exp(_log_rate(link.log_mean(row.eta), row)), jnp.exp(-row.shape[0])
+        return rate, alpha, link.inverse(row.eta) / (rate * alpha)
+
+    def cdf(y: Array, row: Inputs) -> Array:
+        rate, alpha, scale = compound(row)
+        stride, reach = _stride(rate, alpha), 8 * jnp.sqrt(rate) + 12
+        first = jnp.maximum(jnp.floor(rate - reach), 1)
+
+        def add(k: Array, total: Array) -> Array:
+            count = first + k * stride
+            weight = stride * jnp.exp(poisson_log_density(count, jnp.log(rate)))
+            return total + weight * gammainc(count * alpha, y / scale)
+
+        terms = jnp.nanmax((rate + reach - first) / stride, initial=0).astype(int) + 1
+        return jax.lax.fori_loop(0, terms, add, jnp.exp(-rate) + jnp.zeros_like(y))
+
+    def sample(key: Array, row: Inputs) -> Array:
+        rate, alpha, scale = compound(row)
+        count_key, amount_key = jax.random.split(key)
+        count = poisson_draw(count_key, rate)
+        total = scale * jax.random.gamma(amount_key, alpha * jnp.maximum(count, 1))
+        return jnp.where(count > 0, jnp.maximum(total, jnp.finfo(total.dtype).tiny), 0)
+
+    def power(shape: Array) -> Array:
+        return 1 + jax.nn.sigmoid(shape)
+
+    return define_family(
+        "tweedie",
+        log_density,
+        link=link,
+        support=NON_NEGATIVE,
+        dispersion="phi",
+        shape={"power": (0.0, power)},
+        variance=lambda row: jnp.exp(row.log_dispersion + power(row.shape[0]) * link.log_mean(row.eta)),
+        cdf=cdf,
+        sample=sample,
+        start_dispersion=lambda y: np.log(y.var() / y.mean() ** 1.5) if y.var() else 0.0,
+        precision_power=-1.0,
+        log_concave=link.name == "log",
+    )
