@@ -155,7 +155,9 @@ def define_family(
         log_dispersion = float(start_dispersion(y)) if start_dispersion else 0.0
         return Inputs(eta, log_dispersion, np.array([first for first, _ in shapes.values()], float))
 
-    interval = log_interval or (None if support.discrete or support.atom else interval_from_cdf)
+    # The tabulated distribution function is piecewise linear, so it would give a fit the wrong curvature.
+    smooth_cdf = (cdf or survival) and not (support.discrete or support.atom)
+    interval = log_interval or (interval_from_cdf if smooth_cdf else None)
     return Family(
         name=name,
         link=the_link,

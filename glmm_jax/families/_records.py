@@ -34,7 +34,7 @@ class Inputs(NamedTuple):
     @property
     def rows(self) -> tuple[int, ...]:
         """The array shape to which the entries broadcast."""
-        return jnp.broadcast_shapes(*(jnp.shape(x) for x in self._replace(shape=None) if x is not None))
+        return jnp.broadcast_shapes(*(np.shape(x) for x in self._replace(shape=None) if x is not None))
 
 
 def trials_or_one(trials: Any) -> Any:
@@ -117,6 +117,7 @@ class Family:
         dispersion: the name of exp(log_dispersion), or None if the family has none.
         takes_precision, takes_zero_logit: whether it reads those inputs.
         absorbs_intercept: whether `shape` holds the intercept, so that eta must have none.
+        censored: whether y holds (lower, upper) on a last axis.
         log_concave: whether the log density is concave in eta.
         limit: the simpler family at the end of a parameter's range, if any.
     """

@@ -85,6 +85,16 @@ def log1mexp(x: Array) -> Array:
     return jnp.log(-jnp.expm1(x))
 
 
+@jax.custom_jvp
+def exp_remainder(x: Array) -> Array:
+    """exp(x) - 1 - x, to full relative precision near zero, as is its slope."""
+    series = x * x * _polynomial([1 / math.factorial(k) for k in range(2, 8)], x)
+    return jnp.where(jnp.abs(x) < 0.01, series, jnp.expm1(x) - x)
+
+
+exp_remainder.defjvps(lambda dx, _, x: jnp.expm1(x) * dx)
+
+
 def _gumbel_rate(x: Array) -> Array:
     return jnp.exp(jnp.clip(x, _NEGLIGIBLE, 7.0))  # exp(-exp(7)) is 0
 

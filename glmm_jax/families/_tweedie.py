@@ -14,7 +14,7 @@ from ._counts import poisson_draw, poisson_log_density
 from ._define import define_family
 from ._links import Link
 from ._records import NON_NEGATIVE, Family, Inputs
-from ._special import LOG_2PI, sigmoid_pair, softplus, stirling_error
+from ._special import LOG_2PI, exp_remainder, sigmoid_pair, softplus, stirling_error
 
 _TERMS, _TERMS_BELOW_PEAK = 64, 30
 
@@ -35,9 +35,11 @@ def _log_series(log_rate: Array, log_alpha: Array) -> Array:
     stride = _stride(rate, jax.lax.stop_gradient(alpha))
     count = jnp.maximum(jnp.round(rate) - _TERMS_BELOW_PEAK * stride, 1) + stride * jnp.arange(_TERMS)
     log_count = jnp.log(count)
-    distance = log_rate - log_count
+    # log(λ / count), measured from a point near the peak: a difference of logs would lose digits as λ grows.
+    anchor = jnp.maximum(jax.lax.stop_gradient(log_rate), 0)
+    distance = (log_rate - anchor) - jnp.log1p((count - jnp.exp(anchor)) / jnp.exp(anchor))
     errors = stirling_error(log_count) + stirling_error(log_count + log_alpha)
-    terms = (1 + alpha) * count * (distance - jnp.expm1(distance)) - errors
+    terms = -(1 + alpha) * count * exp_remainder(distance) - errors
     return logsumexp(terms, axis=-1) + jnp.log(stride[..., 0]) + 0.5 * log_alpha - LOG_2PI
 
 
@@ -48,7 +50,7 @@ def tweedie(link: Link) -> Family:
         log_y = jnp.log(jnp.where(positive, y, 1))
         log_rate = _log_rate(log_y, row)
         rate, distance = jnp.exp(log_rate), link.log_mean(row.eta) - log_y
-        # A zero has log probability -λ at any scale of y, so that term avoids expm1's cancellation against λ(1).
+        # The log density at mean = y, less half the scaled deviance; for a zero this reduces to -λ.
         grown = jnp.where(positive, jnp.expm1(below_two * distance), jnp.exp(below_two * distance))
         shrunk = jnp.expm1(jnp.where(positive, -above_one, 0) * distance)
         saturated = jnp.where(positive, _log_series(log_rate, -row.shape[0]) - log_y, 0)

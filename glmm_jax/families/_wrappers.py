@@ -200,7 +200,10 @@ def censored(family: Family) -> Family:
     _refuse_wrapped(family, "Censoring")
     log_interval, base = family.log_interval, family.support
     if log_interval is None:
-        raise ValueError(f"The {family.name} family cannot be censored; gaussian and lognormal can.")
+        raise ValueError(
+            f"The {family.name} family cannot be censored. That takes gaussian, lognormal, "
+            "or a continuous family of your own that is given cdf= or log_interval=."
+        )
 
     def bounds(y: Any) -> tuple[Any, Any]:
         if y.shape[-1:] != (2,):
