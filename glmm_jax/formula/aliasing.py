@@ -1,0 +1,55 @@
+"""Finds the columns of a matrix that are linear combinations of the columns before them."""
+
+import numpy as np
+
+_ROUNDING = 1e-12  # of the size of the numbers that cancel
+_SPREAD = 1e-7  # of the column's own variation
+_CHUNK_ROWS = 8192
+
+
+def aliased_columns(matrix: np.ndarray) -> np.ndarray:
+    """A mask of the columns to drop, the later of each dependent set.
+
+    A column is aliased when what the earlier ones leave of it is rounding error, or is negligible beside its spread.
+    The spread is taken about the mean of its nonzero entries, so that neither the units nor the origin of x matter,
+    in x or in its interaction with a factor.
+    """
+    width = matrix.shape[1]
+    aliased = np.zeros(width, bool)
+    if width == 0 or _clearly_independent(matrix):
+        return aliased
+    sizes, spreads = np.ones(width), np.zeros(width)
+    for j, column in enumerate(matrix.T):
+        if len(nonzero := column[column != 0]):
+            sizes[j] = np.abs(nonzero).max()
+            spreads[j] = np.std(nonzero / sizes[j]) * np.sqrt(len(nonzero))
+    # R of X = QR has the lengths and angles of X's columns, and needs one chunk of rows at a time.
+    triangle = np.empty((0, width))
+    for start in range(0, len(matrix), _CHUNK_ROWS):
+        triangle = np.linalg.qr(np.vstack([triangle, matrix[start : start + _CHUNK_ROWS] / sizes]), mode="r")
+    norms = np.linalg.norm(triangle, axis=0)
+    basis = np.zeros((width, len(triangle)))  # orthonormal rows that span the kept columns
+    recipes = np.zeros((width, width))  # basis = recipes @ triangle.T
+    rank = 0
+    for j in range(width):
+        residual, recipe = triangle[:, j].copy(), np.eye(1, width, j)[0]
+        for _ in range(2):  # Gram-Schmidt twice is orthogonal to rounding
+            projection = basis[:rank] @ residual
+            residual -= projection @ basis[:rank]
+            recipe -= projection @ recipes[:rank]
+        length = np.linalg.norm(residual)
+        aliased[j] = length <= max(_ROUNDING * (np.abs(recipe) @ norms), _SPREAD * spreads[j])
+        if not aliased[j]:
+            basis[rank], recipes[rank] = residual / length, recipe / length
+            rank += 1
+    return aliased
+
+
+def _clearly_independent(matrix: np.ndarray) -> bool:
+    """The usual case, settled by one product. X'X squares the condition number, so it cannot settle the others."""
+    with np.errstate(all="ignore"):
+        gram = matrix.T @ matrix
+    norms = np.sqrt(np.diag(gram))
+    if not np.all((norms > 1e-140) & (norms < 1e140)):
+        return False
+    return bool(np.linalg.eigvalsh(gram / np.outer(norms, norms))[0] > 1e-10)
