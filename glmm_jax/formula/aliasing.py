@@ -1,5 +1,7 @@
 """Finds the columns of a matrix that are linear combinations of the columns before them."""
 
+from typing import Any
+
 import numpy as np
 
 _ROUNDING = 1e-12  # of the size of the numbers that cancel
@@ -24,7 +26,7 @@ def aliased_columns(matrix: np.ndarray) -> np.ndarray:
             sizes[j] = np.abs(nonzero).max()
             spreads[j] = np.std(nonzero / sizes[j]) * np.sqrt(len(nonzero))
     # R of X = QR has the lengths and angles of X's columns, and needs one chunk of rows at a time.
-    triangle = np.empty((0, width))
+    triangle: Any = np.empty((0, width))
     for start in range(0, len(matrix), _CHUNK_ROWS):
         triangle = np.linalg.qr(np.vstack([triangle, matrix[start : start + _CHUNK_ROWS] / sizes]), mode="r")
     norms = np.linalg.norm(triangle, axis=0)

@@ -201,7 +201,9 @@ def _random_columns(bar: Bar, evaluator: Evaluator) -> Columns:
             raise FormulaError(f"{bar.text!r} needs a factor: write factor({node.text}) in place of {node.text}.")
         evaluator.notes += time_order_notes(time, node.label)
     # Under a restricted covariance, dependent columns can still have variances of their own.
-    aliased = aliased_columns(columns.matrix) if bar.covariance == "us" else ~columns.matrix.any(axis=0)
+    aliased = (
+        aliased_columns(columns.matrix) if bar.covariance == "us" else np.count_nonzero(columns.matrix, axis=0) == 0
+    )
     if aliased.all():
         raise DataError(f"The effects of {bar.text!r} multiply columns that are zero in every row.")
     return _without_aliased(columns, aliased, bar.text, evaluator)

@@ -158,7 +158,9 @@ class Evaluator:
 
     def _among(self, factor: Factor, wanted: Any) -> np.ndarray:
         if absent := [label for label in as_list(wanted) if label not in factor.levels]:
-            self.notes.append(f"The formula looks for {listing(absent)} among {listing(factor.levels.tolist())}.")
+            self.notes.append(
+                f"The formula looks for {listing(absent)}, which is not among {listing(factor.levels.tolist())}."
+            )
         return np.asarray(factor.levels.isin(as_list(wanted)), np.float64)[factor.codes]
 
     def _call(self, node: Node) -> Any:

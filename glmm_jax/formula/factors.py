@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,7 @@ MAX_NUMBERED_LEVELS = 12
 
 _WHOLE = re.compile(r"[-+]?\d+")
 _NUMBER = re.compile(r"[-+−(<>≤≥$€£\s]{0,4}[.,]?\d[\d.,'’\s]*(?:[eE][-+]?\d+)?[%$€£)\s]{0,3}")
+_MEASURE = re.compile(r"[-+−]?\d*[.,]\d+ ?\D{1,8}")  # a decimal and its unit
 _MISSING = {"", "-", "--", "–", "—", ".", "?", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "missing"}
 
 
@@ -57,8 +59,9 @@ def interaction(factors: Sequence[Factor], names: Sequence[str]) -> Factor:
         codes, keys = pd.factorize(codes * len(part.levels) + part.codes, sort=True)
     example = np.empty(len(keys), np.intp)
     example[codes] = np.arange(len(codes))
-    levels = pd.MultiIndex([part.levels for part in parts], [part.codes[example] for part in parts], names=names)
-    return Factor(codes, levels)
+    levels: list[Any] = [part.levels for part in parts]
+    places: list[Any] = [part.codes[example] for part in parts]
+    return Factor(codes, pd.MultiIndex(levels, places, names=list(names)))
 
 
 def _sorted(factor: Factor) -> Factor:
@@ -93,6 +96,9 @@ def check_text_is_labels(factor: Factor, name: str, table: Table) -> list[str]:
         return []
     labels = [label.strip() for label in factor.levels.tolist()]
     number = np.array([bool(_NUMBER.fullmatch(label)) for label in labels])
+    measured = np.array([bool(_MEASURE.fullmatch(label)) for label in labels])
+    if measured.sum() > MAX_NUMBERED_LEVELS:
+        number |= measured
     blank = np.array([label.casefold() in _MISSING for label in labels])
     if not number.any() or (2 * number.sum() < np.sum(~blank) and number[factor.codes].mean() < 0.5):
         return []

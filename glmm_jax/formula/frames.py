@@ -94,7 +94,7 @@ def as_series(source: Any, name: str) -> pd.Series:
     if column.dtype.kind == "O" and not isinstance(column.dtype, pd.CategoricalDtype | pd.StringDtype):
         content = pd.api.types.infer_dtype(column, skipna=True)
         if content in ("integer", "boolean"):
-            return column.convert_dtypes()
+            return pd.Series(pd.array(column.to_numpy()))  # convert_dtypes() would round long integers
         if content in ("floating", "mixed-integer-float", "decimal", "empty"):
             return pd.Series(column.to_numpy(np.float64, na_value=np.nan))
         if content.startswith("mixed") or content == "unknown-array":
@@ -113,6 +113,8 @@ def _from_narwhals(column: Any) -> Any:
     if column.dtype == nw.Enum:
         categories = column.cat.get_categories().to_list()
         return pd.Categorical(column.to_numpy(), categories=categories, ordered=True)
+    if column.dtype in (nw.Int128, nw.UInt128):  # NumPy has no such type
+        return np.array(column.to_list(), dtype=object)
     if column.dtype.is_integer() and column.null_count():  # floats would merge labels above 2^53
         return pd.arrays.IntegerArray(column.fill_null(0).to_numpy(), column.is_null().to_numpy())
     return column.to_numpy()

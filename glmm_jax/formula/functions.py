@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -175,7 +176,7 @@ def _relevel(x: Factor, ref: Any) -> Factor:
 
 ON_FACTORS: dict[str, Callable[..., Factor]] = {
     **dict.fromkeys(["factor", "as.factor", "C"], _factor),
-    "ordered": lambda x, levels=None: _factor(x, levels, True),
+    "ordered": partial(_factor, ordered=True),
     "relevel": _relevel,
 }
 

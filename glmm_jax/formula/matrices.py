@@ -77,7 +77,8 @@ def fill_matrix(spec: Any, variables: Mapping[str, Variable], rows: int) -> np.n
     start = 0
     for product in (product for part in spec.structure for product in part.scoped_terms):
         # A row is nonzero in one combination of levels at most: find that column and write there alone.
-        stride, present, place = 1, np.True_, np.intp(0)
+        stride, present = 1, np.True_
+        place: Any = 0
         numeric: list[list[tuple[int, np.ndarray]]] = []
         for scoped in product.factors:
             value = variables[scoped.factor.expr]
@@ -136,7 +137,7 @@ def _model_spec(terms: Sequence[Term], variables: Mapping[str, Variable]) -> Any
 
     def stand_in(value: Variable) -> Any:
         if isinstance(value, Factor):
-            return pd.Series(pd.Categorical.from_codes([0], [str(level) for level in value.levels]))
+            return pd.Series(pd.Categorical.from_codes([0], pd.Index([str(level) for level in value.levels])))
         return {suffix: np.zeros(1) for suffix in value} if isinstance(value, dict) else np.zeros(1)
 
     def lookups(term: Term) -> Any:
