@@ -1,5 +1,9 @@
 """Accurate, fast marginal likelihoods of mixed models on JAX."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from glmm_jax import families
 from glmm_jax.engine.bijections import Bijection, covariance_matrix, positive, unit_interval
 from glmm_jax.engine.data import GroupedData
 from glmm_jax.engine.grouping import group
@@ -11,13 +15,24 @@ from glmm_jax.engine.proposals import Gaussian, Mixture, Proposal, StudentT
 from glmm_jax.engine.rules import Importance, Laplace, Quadrature
 from glmm_jax.engine.status import IntegrationWarning, Status
 from glmm_jax.fitting.auto import Auto
+from glmm_jax.formula.errors import DataError, FormulaError
 from glmm_jax.inference.fit import Fit, FitWarning, fit
+
+if TYPE_CHECKING:
+    from glmm_jax.formula.glmm import glmm
+    from glmm_jax.formula.result import FormulaFit
+
+# These need pandas and formulaic, which are slow to import.
+_ON_FIRST_USE = {"glmm": "glmm_jax.formula.glmm", "FormulaFit": "glmm_jax.formula.result"}
 
 __all__ = [
     "Auto",
     "Bijection",
+    "DataError",
     "Fit",
     "FitWarning",
+    "FormulaError",
+    "FormulaFit",
     "Gaussian",
     "GroupedData",
     "Importance",
@@ -33,7 +48,9 @@ __all__ = [
     "StudentT",
     "covariance_matrix",
     "effective_sample_size",
+    "families",
     "fit",
+    "glmm",
     "group",
     "integrate",
     "log_integral",
@@ -44,3 +61,13 @@ __all__ = [
     "posterior",
     "unit_interval",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ON_FIRST_USE:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_ON_FIRST_USE[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -14,6 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from glmm_jax.engine.bijections import namespace
+
 from ._names import look_up
 
 Entries = dict[tuple[int, int], Array]
@@ -43,24 +45,24 @@ class Covariance(ABC):
 
     def entries(self, theta: Any) -> Entries:
         """The entries of L that are not structurally zero, by (row, column)."""
-        theta = jnp.asarray(theta)
+        theta = theta if isinstance(theta, np.ndarray) else jnp.asarray(theta)
         if theta.shape != (self.n_parameters,):
             raise ValueError(f"theta for {self} must have shape ({self.n_parameters},), not {theta.shape}.")
         return self._entries(theta)
 
-    def factor(self, theta: Any) -> Array:
-        """The square matrix L."""
+    def factor(self, theta: Any) -> Any:
+        """The square matrix L; in NumPy if `theta` is."""
         entries, indices = self.entries(theta), range(self.size)
-        return jnp.array([[entries.get((i, j), 0.0) for j in indices] for i in indices])
+        return namespace(*entries.values()).array([[entries.get((i, j), 0.0) for j in indices] for i in indices])
 
     def apply(self, theta: Any, u: Any) -> list[Array]:
         """L u as a list of scalars."""
         entries, indices = self.entries(theta), range(self.size)
         return [reduce(add, (entries[i, j] * u[j] for j in indices if (i, j) in entries)) for i in indices]
 
-    def loadings(self, theta: Any, z: Any) -> list[Array]:
-        """Lᵀ z as a list of scalars: z · b = loadings · u, and the loadings do not depend on u."""
-        entries, indices = self.entries(theta), range(self.size)
+    def loadings(self, theta: Any, z: Any, scale: Any = 1.0) -> list[Array]:
+        """(scale L)ᵀ z as a list of scalars: z · b = loadings · u, and the loadings do not depend on u."""
+        entries, indices = {place: scale * entry for place, entry in self.entries(theta).items()}, range(self.size)
         return [reduce(add, (entries[i, j] * z[i] for i in indices if (i, j) in entries)) for j in indices]
 
     def matrix(self, theta: Any) -> Array:
@@ -115,16 +117,16 @@ class CompoundSymmetry(Covariance):
         return np.array([sd, *shares, *shares[:1]], float)
 
     def _entries(self, theta: Array) -> Entries:
-        q = self.size
+        q, xp = self.size, namespace(theta)
         if q == 1:
             return {(0, 0): theta[0]}
         sds, left = [], q * theta[0]
         for k in range(1, q):
-            sds.append(left * jnp.cos(theta[k]) ** 2)
-            left = left * jnp.sin(theta[k]) ** 2
+            sds.append(left * xp.cos(theta[k]) ** 2)
+            left = left * xp.sin(theta[k]) ** 2
         sds.append(left)
         # The correlation matrix has eigenvalue along² on the vector of ones and across² beside it; their trace is q.
-        along, across = math.sqrt(q) * jnp.cos(theta[q]), math.sqrt(q / (q - 1)) * jnp.sin(theta[q])
+        along, across = math.sqrt(q) * xp.cos(theta[q]), math.sqrt(q / (q - 1)) * xp.sin(theta[q])
         common = (along - across) / q
         return {(i, j): sds[i] * (common + across if i == j else common) for i in range(q) for j in range(q)}
 
@@ -140,10 +142,11 @@ class Autoregressive(Covariance):
     def _entries(self, theta: Array) -> Entries:
         if self.size == 1:
             return {(0, 0): theta[0]}
-        first, rho = [theta[0]], jnp.sin(theta[1])
+        xp = namespace(theta)
+        first, rho = [theta[0]], xp.sin(theta[1])
         for _ in range(1, self.size):
             first.append(first[-1] * rho)
-        later = [entry * jnp.cos(theta[1]) for entry in first[:-1]]
+        later = [entry * xp.cos(theta[1]) for entry in first[:-1]]
         return {(i, j): later[i - j] if j else first[i] for i in range(self.size) for j in range(i + 1)}
 
 

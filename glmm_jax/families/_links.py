@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from statistics import NormalDist
 from typing import Any
 
 import jax
@@ -56,6 +55,12 @@ def _symmetric(name: str, forward: Callable[..., Any], log_cdf: Callable[[Array]
     return Link(name, forward, lambda x: jnp.exp(log_cdf(x)), log_cdf, lambda x: (log_cdf(x), log_cdf(-x)), True)
 
 
+def _normal_quantile(mean: np.ndarray) -> np.ndarray:
+    from scipy.special import ndtri
+
+    return ndtri(mean)
+
+
 def _cloglog_pair(eta: Array) -> tuple[Array, Array]:
     largest = math.log(jnp.finfo(jnp.result_type(eta)).max) - 20  # no failures times an overflow would be NaN
     return log_gumbel_cdf(eta), -jnp.exp(jnp.minimum(eta, largest))
@@ -70,7 +75,7 @@ LOGIT = Link(
     log_sigmoid_pair,
     symmetric=True,
 )
-PROBIT = _symmetric("probit", np.vectorize(NormalDist().inv_cdf, otypes=[float]), log_normal_cdf)
+PROBIT = _symmetric("probit", _normal_quantile, log_normal_cdf)
 LINKS = {
     link.name: link
     for link in (

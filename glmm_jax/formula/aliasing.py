@@ -25,10 +25,7 @@ def aliased_columns(matrix: np.ndarray) -> np.ndarray:
         if len(nonzero := column[column != 0]):
             sizes[j] = np.abs(nonzero).max()
             spreads[j] = np.std(nonzero / sizes[j]) * np.sqrt(len(nonzero))
-    # R of X = QR has the lengths and angles of X's columns, and needs one chunk of rows at a time.
-    triangle: Any = np.empty((0, width))
-    for start in range(0, len(matrix), _CHUNK_ROWS):
-        triangle = np.linalg.qr(np.vstack([triangle, matrix[start : start + _CHUNK_ROWS] / sizes]), mode="r")
+    triangle = triangle_of(matrix, sizes)
     norms = np.linalg.norm(triangle, axis=0)
     basis = np.zeros((width, len(triangle)))  # orthonormal rows that span the kept columns
     recipes = np.zeros((width, width))  # basis = recipes @ triangle.T
@@ -45,6 +42,14 @@ def aliased_columns(matrix: np.ndarray) -> np.ndarray:
             basis[rank], recipes[rank] = residual / length, recipe / length
             rank += 1
     return aliased
+
+
+def triangle_of(matrix: np.ndarray, sizes: Any = 1.0) -> np.ndarray:
+    """R of X / sizes = QR. It has the lengths and angles of the columns, and needs one chunk of rows at a time."""
+    triangle: Any = np.empty((0, matrix.shape[1]))
+    for start in range(0, len(matrix), _CHUNK_ROWS):
+        triangle = np.linalg.qr(np.vstack([triangle, matrix[start : start + _CHUNK_ROWS] / sizes]), mode="r")
+    return triangle
 
 
 def _clearly_independent(matrix: np.ndarray) -> bool:

@@ -1,0 +1,84 @@
+"""A random term's fitted covariance on the user's scale, and whether it lies on the boundary."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from glmm_jax.formula.submodels import Effects
+
+
+@dataclass(frozen=True, eq=False)
+class Component:
+    """The effects are `factor @ u`. Standard deviations within the fit's tolerance of zero are exactly zero."""
+
+    role: str
+    effects: Effects
+    coordinates: np.ndarray  # its entries of θ
+    factor: np.ndarray
+    singular: bool
+    sd: np.ndarray
+    correlation: np.ndarray  # NaN off the diagonal where a standard deviation is zero
+    sd_slopes: np.ndarray  # derivatives in those entries, on the last axis
+    correlation_slopes: np.ndarray
+
+    @property
+    def names(self) -> list[str]:
+        prefix = "" if self.role == "mean" else f"{self.role}: "
+        return [prefix + name for name in self.effects.term.columns.names]
+
+    @property
+    def pairs(self) -> list[tuple[int, int]]:
+        """One pair of effects for each free correlation."""
+        structure, size = self.effects.structure.name, len(self.sd)
+        if structure == "us":
+            return list(itertools.combinations(range(size), 2))
+        if structure == "diag" or size == 1:
+            return []
+        first, second = (0, 1) if structure == "ar1" else np.argsort(-self.sd)[:2].tolist()
+        return [(first, second)]
+
+
+def slopes(function: Callable[[np.ndarray], np.ndarray], theta: np.ndarray) -> np.ndarray:
+    """Central differences on the host, which need no compilation. The last axis runs over `theta`."""
+    return np.stack(
+        [(function(theta + step) - function(theta - step)) / 2e-6 for step in 1e-6 * np.eye(len(theta))], -1
+    )
+
+
+def fitted_component(
+    role: str, effects: Effects, unit: float, coordinates: np.ndarray, theta: np.ndarray, covariance: np.ndarray | None
+) -> Component:
+    theta, size = theta[coordinates], effects.basis.size
+    working, transform = effects.structure.factor(theta), unit * effects.basis.transform
+    if covariance is None:  # too many parameters for standard errors
+        changes, covariance = np.zeros((size, size, 0)), np.zeros((0, 0))
+    else:
+        changes, covariance = slopes(effects.structure.factor, theta), covariance[np.ix_(coordinates, coordinates)]
+
+    def negligible(values: np.ndarray, gradients: np.ndarray) -> np.ndarray:
+        """Small, and nearer to zero than convergence can tell: log L is higher there, or lower by about 1e-5."""
+        errors = np.sqrt(np.abs(((gradients @ covariance) * gradients).sum(-1)))
+        return (values < 0.02) & (values <= (0.01 * errors + 1e-12 if covariance.size else 1e-3))
+
+    left, values, right = np.linalg.svd(working)
+    null = negligible(values, np.einsum("ik,ijt,kj->kt", left, changes, right))
+    factor, changes = transform @ working, np.einsum("ik,kjt->ijt", transform, changes)
+    sd = np.linalg.norm(factor, axis=1)
+    with np.errstate(all="ignore"):
+        directions = factor / sd[:, None]
+        sd_slopes = np.einsum("ij,ijt->it", directions, changes)
+        turns = (changes - directions[..., None] * sd_slopes[:, None]) / sd[:, None, None]
+        correlation_slopes = np.einsum("ijt,kj->ikt", turns, directions)
+        correlation_slopes = correlation_slopes + correlation_slopes.transpose(1, 0, 2)
+        if null.any():
+            reach = np.linalg.norm(transform, axis=1)
+            factor = transform @ (left * np.where(null, 0, values)) @ right
+            factor[negligible(sd / reach, np.nan_to_num(sd_slopes) / reach[:, None])] = 0
+            sd = np.linalg.norm(factor, axis=1)
+            directions = factor / sd[:, None]
+        correlation = np.where(np.eye(size, dtype=bool), 1, np.clip(directions @ directions.T, -1, 1))
+    return Component(
+        role, effects, coordinates, factor, bool(null.any()), sd, correlation, sd_slopes, correlation_slopes
+    )

@@ -1,0 +1,120 @@
+"""`glmm`: a formula, a data frame and a family, fitted by the engine."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from glmm_jax.engine.rules import Importance, Laplace, Rule, check_rule
+from glmm_jax.families import Family, Link, get_family
+from glmm_jax.fitting.auto import Auto
+from glmm_jax.fitting.estimation import estimate
+from glmm_jax.formula import report
+from glmm_jax.formula.design import build_design
+from glmm_jax.formula.errors import FormulaError, listing
+from glmm_jax.formula.evaluation import Functions
+from glmm_jax.formula.model import build_data, build_model, is_linear, start_params
+from glmm_jax.formula.outcome import read_outcome, with_zeros
+from glmm_jax.formula.reml import restriction
+from glmm_jax.formula.result import FormulaFit
+from glmm_jax.formula.start import start_submodels
+from glmm_jax.formula.submodels import build_submodels
+from glmm_jax.inference.fit import FitWarning
+
+_WEIGHTS = """There is no weights=, because lme4 and glmmTMB mean different things by it. Name the column in one of:
+  trials=         the number of trials behind a binomial proportion
+  frequency=      how many times a row was observed
+  precision=      what a row's variance is divided by, as in lmer
+  group_weights=  how many times a whole group counts"""
+
+
+def glmm(
+    formula: str,
+    frame: Any,
+    family: str | Family = "gaussian",
+    link: str | Link | None = None,
+    *,
+    method: Rule | Auto = Auto(),
+    zero_inflation: str | None = None,
+    hurdle: bool = False,
+    dispersion: str | None = None,
+    reml: bool = False,
+    trials: str | None = None,
+    frequency: str | None = None,
+    precision: str | None = None,
+    group_weights: str | None = None,
+    weights: None = None,
+    functions: Functions | None = None,
+    max_steps: int = 2000,
+    progress: bool | None = None,
+) -> FormulaFit:
+    """Fit a mixed model written as in lme4, such as `y ~ x + (1 + x | g)`, with at most one grouping factor.
+
+    Unlike `lmer`, it uses maximum likelihood by default; unlike `glmer`, it goes beyond Laplace's approximation
+    where that is inaccurate. Non-convergence, separation and unidentified parameters give a `FitWarning`.
+
+    Args:
+        frame: a pandas or polars DataFrame, or a dict of arrays.
+        family: a name such as "binomial", or a `Family`.
+        link: the family's usual one by default.
+        method: `Auto()`, or a definite rule.
+        zero_inflation: a formula such as "~ 1" for the logit of the probability of a structural zero.
+        hurdle: whether all zeros come from `zero_inflation`, which then defaults to "~ 1".
+        dispersion: a formula for the log of the family's dispersion parameter.
+        reml: restricted maximum likelihood, for linear Gaussian and lognormal models.
+        trials: the column with the number of trials behind a binomial proportion.
+        frequency: the column with the number of times that each row was observed.
+        precision: the column that divides each row's variance.
+        group_weights: the column with the number of times that each group counts.
+        weights: always an error, which explains the four above.
+        functions: more functions that the formulas may call, by name.
+        max_steps, progress: as in `fit`.
+    """
+    if weights is not None:
+        raise TypeError(_WEIGHTS)
+    for name, flag in {"hurdle": hurdle, "reml": reml}.items():
+        if not isinstance(flag, bool | np.bool_):
+            raise TypeError(f"{name} must be True or False, not {flag!r}.")
+    if not isinstance(method, Auto):
+        check_rule(method)
+    family = with_zeros(get_family(family, link), zero_inflation, hurdle)
+    design = build_design(
+        formula,
+        frame,
+        zero_inflation="~ 1" if zero_inflation is None and family.takes_zero_logit else zero_inflation,
+        dispersion=dispersion,
+        columns={"trials": trials, "frequency": frequency, "precision": precision, "group_weights": group_weights},
+        functions=functions,
+    )
+    if len(design.groups) > 1:
+        raise FormulaError(
+            f"Several grouping factors are not supported, and this model has {listing(list(design.groups))}. "
+            "Keep one, and make the others fixed effects if they have few levels."
+        )
+    outcome = read_outcome(design, family)
+    submodels, shape = start_submodels(design, outcome, build_submodels(design, outcome))
+    linear = is_linear(outcome.family, submodels)
+    if reml and not linear:
+        raise FormulaError(
+            "reml=True needs a linear model: gaussian with the identity link, or lognormal, "
+            "without censoring, zero inflation or random effects in the dispersion."
+        )
+    if not design.groups or (linear and isinstance(method, Auto)):
+        method = Laplace()
+    exact = (
+        (linear or not design.groups) and not isinstance(method, Importance) and getattr(method, "grid", "") != "sinh"
+    )
+    model, data = build_model(outcome.family, submodels), build_data(design, outcome, submodels)
+    found = estimate(
+        model,
+        start_params(submodels, shape),
+        data,
+        method,
+        log_prior=restriction(submodels, data) if reml else None,
+        max_steps=max_steps,
+        progress=progress,
+    )
+    fit = FormulaFit(model, data, found, design, outcome, submodels, bool(reml), exact)
+    for problem in report.problems(fit):
+        warnings.warn(problem, FitWarning, stacklevel=2)
+    return fit

@@ -1,0 +1,132 @@
+"""The ordinary engine model and grouped data that a formula stands for.
+
+The parameters hold a θ for each submodel's role, a list of θ's under `random` for each role, and `shape`. Numbers
+from the data enter the functions as arrays, so that one compiled program serves any data of the same form.
+"""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from glmm_jax.engine.data import GroupedData
+from glmm_jax.engine.grouping import group
+from glmm_jax.engine.labels import LabelTable
+from glmm_jax.engine.model import Model
+from glmm_jax.families import Family, Inputs
+from glmm_jax.formula.design import Design
+from glmm_jax.formula.outcome import Outcome
+from glmm_jax.formula.submodels import Submodel
+from glmm_jax.formula.whitening import Basis
+
+_START_SD = 0.7
+_PSEUDO_SUBJECT_ROWS = 16
+
+
+def effect_spans(submodels: dict[str, Submodel]) -> dict[tuple[str, int], slice]:
+    """Where each random term's standard normal effects lie in a subject's vector."""
+    spans, first = {}, 0
+    for role, submodel in submodels.items():
+        for k, effects in enumerate(submodel.effects):
+            spans[role, k] = slice(first, first := first + effects.basis.size)
+    return spans
+
+
+def count_effects(submodels: dict[str, Submodel]) -> int:
+    return sum(effects.basis.size for submodel in submodels.values() for effects in submodel.effects)
+
+
+def is_linear(family: Family, submodels: dict[str, Submodel]) -> bool:
+    """Whether the log density is quadratic in the effects, so that Laplace's approximation is exact."""
+    normal = (family.name, family.link.name) in (("gaussian", "identity"), ("lognormal", "log"))
+    return normal and family.log_concave and _effects_in_mean_only(submodels)
+
+
+def _effects_in_mean_only(submodels: dict[str, Submodel]) -> bool:
+    return not any(submodel.effects for role, submodel in submodels.items() if role != "mean")
+
+
+def start_params(submodels: dict[str, Submodel], shape: np.ndarray) -> dict[str, Any]:
+    def random(role: str, submodel: Submodel) -> list[np.ndarray]:
+        # Whitened columns each add their variance to every row.
+        sd = _START_SD if role == "mean" else _START_SD / 2
+        return [
+            e.structure.start(sd / math.sqrt(min(e.basis.size, 4) * len(submodel.effects))) for e in submodel.effects
+        ]
+
+    params: dict[str, Any] = {role: np.zeros(submodel.basis.size) for role, submodel in submodels.items()}
+    return params | {"random": {role: random(role, submodel) for role, submodel in submodels.items()}, "shape": shape}
+
+
+def build_model(family: Family, submodels: dict[str, Submodel]) -> Model:
+    spans, size = effect_spans(submodels), count_effects(submodels)
+    # The functions hold on to no rows.
+    layout = {
+        role: (s.origin, np.array([s.unit]), s.basis.constant, [(e.structure, e.basis.constant) for e in s.effects])
+        for role, s in submodels.items()
+    }
+
+    def predictor(role: str, params: Any, u: Any, row: Any) -> Any:
+        (origin, unit, constant, terms), columns = layout[role], row[role]
+        beta = origin + unit * params[role]
+        parts = [beta[0]] if constant else []
+        if "x" in columns:
+            parts.append(columns["x"] @ beta[int(constant) :])
+        if "offset" in columns:
+            parts.append(columns["offset"])
+        for k, (structure, has_one) in enumerate(terms):
+            z = [1.0] * has_one + list(columns.get(f"z{k}", ()))
+            loadings = structure.loadings(params["random"][role][k], z, unit[0])
+            parts += [loading * u[j] for j, loading in enumerate(loadings, spans[role, k].start)]
+        return sum(parts[1:], parts[0]) if parts else 0.0
+
+    def log_likelihood(params: Any, u: Any, row: Any) -> Any:
+        eta = {role: predictor(role, params, u, row) for role in layout}
+        inputs = Inputs(
+            eta["mean"],
+            eta.get("dispersion", 0.0),
+            params["shape"],
+            eta.get("zero_inflation"),
+            row.get("trials"),
+            row.get("precision"),
+        )
+        value = family.log_density(row["y"], inputs)
+        return row["frequency"] * value if "frequency" in row else value
+
+    def log_density(params: Any, u: Any) -> Any:
+        return -0.5 * (u**2).sum() - 0.5 * len(u) * math.log(2 * math.pi)
+
+    # With no random term, one effect that nothing uses integrates to one.
+    concave = not size or (family.log_concave and _effects_in_mean_only(submodels))
+    return Model(log_likelihood, log_density, np.zeros(size or 1), concave=concave)
+
+
+def build_data(design: Design, outcome: Outcome, submodels: dict[str, Submodel]) -> GroupedData:
+    rows: dict[str, Any] = {"y": outcome.y}
+    rows |= {role: _columns(role, submodel, outcome.family) for role, submodel in submodels.items()}
+    rows |= {kind: design.weights[kind] for kind in ("frequency", "precision") if kind in design.weights}
+    if outcome.trials is not None:
+        rows["trials"] = outcome.trials
+    if not design.groups:
+        n_rows = len(outcome.y)
+        return group(rows, np.arange(n_rows) // (_PSEUDO_SUBJECT_ROWS if n_rows > 4096 else 1))
+    (factor,) = design.groups.values()
+    weights = None
+    if "group_weights" in design.weights:
+        weights = np.empty(len(factor.levels))
+        weights[factor.codes] = design.weights["group_weights"]
+    # The codes are already in the order of the sorted labels, which are then only needed for messages.
+    return replace(group(rows, factor.codes, weights=weights), label_table=LabelTable(factor.levels.to_numpy()))
+
+
+def _columns(role: str, submodel: Submodel, family: Family) -> dict[str, np.ndarray]:
+    bases: dict[str, Basis] = {"x": submodel.basis} | {f"z{k}": e.basis for k, e in enumerate(submodel.effects)}
+    columns = {name: basis.columns for name, basis in bases.items() if basis.columns.size}
+    offset, separation = submodel.offset, submodel.separation
+    if separation is not None and separation.sides.any():
+        link = family.link.name if role == "mean" else "logit"
+        # So far out that these rows' likelihood is at its limit to rounding error.
+        far = {"cauchit": 1e15, "identity": 1e4 * submodel.unit}.get(link, 100.0)
+        offset = np.where(separation.sides == 0, 0.0 if offset is None else offset, far * separation.sides)
+    return columns if offset is None else columns | {"offset": offset}

@@ -1,0 +1,161 @@
+"""What `glmm` returns."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from glmm_jax.engine.data import GroupedData
+from glmm_jax.engine.model import Model
+from glmm_jax.fitting.estimation import Estimate
+from glmm_jax.formula import report
+from glmm_jax.formula.design import Design
+from glmm_jax.formula.model import effect_spans
+from glmm_jax.formula.outcome import Outcome
+from glmm_jax.formula.quantities import Quantities, State
+from glmm_jax.formula.submodels import Submodel
+from glmm_jax.inference.fit import Fit
+from glmm_jax.inference.summary import Summary
+
+
+class FormulaFit(Fit):
+    """A fitted formula: all that any `Fit` has, under the names of the data's columns.
+
+    Attributes:
+        params, standard_errors: numbers by section and name, as in `params["coef"]["Days"]`. The sections are coef,
+            zero_inflation, dispersion, sd, correlation and family; `covariance` runs over all their entries.
+        working_params: the estimates as `model` takes them, for `integrate` and `posterior` on `data`.
+        log_likelihood: the restricted one under REML.
+        exact: whether the integral over the effects has no error.
+        singular: whether a covariance of random effects is on its boundary, as with a variance of zero.
+        n_obs: the rows used, each counted `frequency` times.
+        n_dropped, index: how many rows were dropped, and the labels of the others.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        data: GroupedData,
+        estimate: Estimate,
+        design: Design,
+        outcome: Outcome,
+        submodels: dict[str, Submodel],
+        reml: bool,
+        exact: bool,
+    ) -> None:
+        super().__init__(model, data, estimate)
+        self.design, self.outcome, self.reml, self.exact = design, outcome, reml, exact
+        self.formula, self.family = design.predictors["mean"].formula, outcome.family
+        self._spans = list(effect_spans(submodels).values())
+        one_dispersion = "dispersion" in submodels and "dispersion" not in design.predictors
+        self.quantities = Quantities(estimate, outcome, submodels, one_dispersion)
+        self.working_params, self.params = self.params, self.quantities.tree(self.quantities.values)
+        self.log_likelihood, self.log_prior = estimate.log_likelihood + estimate.log_prior, 0.0
+        if exact:
+            self.integration_error = float(np.spacing(abs(self.log_likelihood)))
+        self.singular = any(component.singular for component in self.quantities.components)
+        # A coefficient at infinity was estimated too.
+        self.n_parameters = len(self.quantities.entries)
+        self.n_obs = int(design.weights["frequency"].sum()) if "frequency" in design.weights else len(design.index)
+        self.n_dropped, self.index = design.n_dropped, design.index
+
+    @cached_property
+    def parameter_names(self) -> list[str]:
+        return [entry.label for entry in self.quantities.entries]
+
+    @cached_property
+    def standard_errors(self) -> Any:
+        """Laid out like `params`; NaN on a boundary."""
+        return self.quantities.tree(self.quantities.errors)
+
+    @cached_property
+    def covariance(self) -> np.ndarray | None:
+        return self.quantities.covariance
+
+    @property
+    def aic(self) -> float:
+        return 2 * self.n_parameters - 2 * self.log_likelihood
+
+    @property
+    def bic(self) -> float:
+        return float(np.log(self.n_obs) * self.n_parameters - 2 * self.log_likelihood)
+
+    @property
+    def coef(self) -> pd.Series:
+        """The mean's coefficients; infinite where they separate the response."""
+        return _series(self.params, "coef")
+
+    @property
+    def coef_se(self) -> pd.Series:
+        return _series(self.standard_errors, "coef")
+
+    @property
+    def zero_inflation_coef(self) -> pd.Series:
+        """Coefficients for the logit of the probability of a structural zero, or of any zero under a hurdle."""
+        return _series(self.params, "zero_inflation")
+
+    @property
+    def zero_inflation_coef_se(self) -> pd.Series:
+        return _series(self.standard_errors, "zero_inflation")
+
+    @property
+    def dispersion_coef(self) -> pd.Series:
+        """Coefficients for the log of the family's dispersion parameter, where it has a formula."""
+        return _series(self.params, "dispersion")
+
+    @property
+    def dispersion_coef_se(self) -> pd.Series:
+        return _series(self.standard_errors, "dispersion")
+
+    @property
+    def family_params(self) -> pd.Series:
+        """The family's own parameters on their natural scale, such as sigma, theta, df or the ordinal thresholds."""
+        return _series(self.params, "family")
+
+    @property
+    def family_params_se(self) -> pd.Series:
+        return _series(self.standard_errors, "family")
+
+    @property
+    def variance_components(self) -> pd.DataFrame:
+        """A row for each effect: group, term, sd, and `corr[name]` for each effect that it is correlated with."""
+        rows = []
+        for component in self.quantities.components:
+            for k, name in enumerate(component.names):
+                row = {"group": component.effects.term.group, "term": name, "sd": component.sd[k]}
+                if component.pairs:
+                    row |= {f"corr[{other}]": component.correlation[k, j] for j, other in enumerate(component.names)}
+                rows.append(row)
+        return pd.DataFrame(rows, columns=None if rows else ["group", "term", "sd"])
+
+    @property
+    def random_effects(self) -> dict[str, pd.DataFrame]:
+        """For each grouping factor, the conditional modes: a row for each label and a column for each effect."""
+        effects: dict[str, np.ndarray] = {}
+        for component, span in zip(self.quantities.components, self._spans, strict=True):
+            for name, modes in zip(component.names, component.factor @ self.estimate.modes[:, span].T, strict=True):
+                effects[name] = effects.get(name, 0) + modes  # ar1() may share a column with another term
+        return {name: pd.DataFrame(effects, factor.levels) for name, factor in self.design.groups.items()}
+
+    @property
+    def boundary(self) -> list[str]:
+        at_end = self.quantities.having(State.SINGULAR, State.LIMIT, State.SEPARATED, State.BOUNDARY)
+        return [entry.label for entry in at_end]
+
+    @property
+    def unidentified(self) -> list[str]:
+        return [entry.label for entry in self.quantities.having(State.UNIDENTIFIED)]
+
+    @property
+    def notes(self) -> list[str]:
+        """What happened to the data, any boundary, and whatever `glmm` warned of, in plain words."""
+        return [*self.design.notes, *report.answers(self), *report.problems(self)]
+
+    def summary(self) -> Summary:
+        """The facts of the fit, variance components, and coefficients with 95% Wald intervals and p-values."""
+        return report.summarise(self)
+
+
+def _series(tree: Any, section: str) -> pd.Series:
+    return pd.Series(tree.get(section, {}), dtype=float)

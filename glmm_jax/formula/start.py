@@ -1,0 +1,93 @@
+"""Starting values, by least squares on the family's rough linear predictor."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from glmm_jax.families import Family
+from glmm_jax.formula.design import Design
+from glmm_jax.formula.errors import DataError
+from glmm_jax.formula.outcome import Outcome
+from glmm_jax.formula.submodels import Submodel
+from glmm_jax.formula.whitening import Basis
+
+_POWER_LINKS = ("identity", "inverse", "inverse_squared", "sqrt")
+_WITHIN_SHARE = 0.7  # of the residual standard deviation
+
+
+def start_submodels(
+    design: Design, outcome: Outcome, submodels: dict[str, Submodel]
+) -> tuple[dict[str, Submodel], np.ndarray]:
+    """The submodels with their origins and units, and the start of the family's shape parameters."""
+    family, mean = outcome.family, submodels["mean"]
+    rough = family.start(outcome.y, outcome.trials)
+    eta, shape = rough.eta, np.array(rough.shape, float)
+    if family.absorbs_intercept and mean.offset is not None:
+        shape[0], eta = shape[0] + mean.offset.mean(), eta + mean.offset.mean()
+    bounded = np.isfinite(family.domain).any() or family.link.name.startswith("inverse")
+    # Towards the edge of a link's domain only relative errors are comparable.
+    origin = _regress(mean, eta, 1 / (eta**2 + 1e-4 * np.median(eta**2)) if bounded else None)
+    if bounded:
+        origin = _inside_domain(mean, origin, eta, family)
+    unit, log_dispersion = 1.0, rough.log_dispersion
+    if family.link.name in _POWER_LINKS or not family.support.discrete:
+        unit = float(np.sqrt(np.mean((eta - _predict(mean, origin))[_informative(mean)] ** 2)))
+        if unit <= 1e-13 * np.abs(eta).max():
+            if family.dispersion and not (family.support.discrete or family.takes_zero_logit or family.censored):
+                raise DataError(
+                    f"The response {design.response.name!r} is constant, or the fixed effects fit it exactly, "
+                    f"so no variation is left from which to estimate {family.dispersion}."
+                )
+            unit = float(np.abs(eta).max()) or 1.0
+        if family.dispersion in ("sigma", "scale") and eta.std() > 0:
+            log_dispersion += np.log(_WITHIN_SHARE * unit / eta.std())
+            log_dispersion += np.log(design.weights.get("precision", 1.0)).mean() / 2
+        if bounded:
+            unit = min(unit, 0.3 * float(np.median(np.abs(eta))))
+    started = {"mean": replace(mean, origin=origin, unit=unit)}
+    for role, level in (("zero_inflation", rough.zero_logit), ("dispersion", log_dispersion)):
+        if role in submodels:
+            started[role] = replace(submodels[role], origin=_regress(submodels[role], np.full(len(eta), level)))
+    return started, shape
+
+
+def _informative(submodel: Submodel) -> Any:
+    separation = submodel.separation
+    return separation.informative if separation is not None and separation.informative.any() else slice(None)
+
+
+def _predict(submodel: Submodel, coefficients: np.ndarray) -> np.ndarray:
+    fitted = submodel.basis.times(coefficients)
+    return fitted if submodel.offset is None else fitted + submodel.offset
+
+
+def _regress(submodel: Submodel, eta: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
+    basis: Basis = submodel.basis
+    rows = _informative(submodel)
+    x, target = basis.columns[rows], (eta if submodel.offset is None else eta - submodel.offset)[rows]
+    w = np.ones(len(x)) if weights is None else weights[rows]
+    weighted = x.T if weights is None else x.T * w
+    gram, moments = weighted @ x, weighted @ target
+    if basis.constant:
+        sums = w @ x
+        gram, moments = np.block([[w.sum(), sums], [sums[:, None], gram]]), np.append(w @ target, moments)
+    return np.linalg.lstsq(gram, moments)[0] if basis.size else moments
+
+
+def _inside_domain(mean: Submodel, origin: np.ndarray, eta: np.ndarray, family: Family) -> np.ndarray:
+    """Shrink towards a constant predictor until every row's mean is valid, with room to spare."""
+    low, high = family.domain
+    level = np.median(eta)
+    offset = np.zeros(len(eta)) if mean.offset is None else mean.offset
+    worst = offset.min() if np.isfinite(low) else offset.max()
+    flat = _regress(mean, level + offset - worst)
+    for share in (1, 0.7, 0.5, 0.3, 0.1, 0):
+        trial = flat + share * (origin - flat)
+        fitted, room = _predict(mean, trial), 0.1 * share * min(level - low, high - level, abs(level))
+        if ((fitted > low + room) & (fitted < high - room)).all():
+            return trial
+    raise DataError(
+        f"No starting values give every row a valid mean under the {family.link.name} link. "
+        "Add an intercept, or use the family's default link."
+    )
