@@ -71,7 +71,7 @@ def _analyse(x: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> tuple[np.nd
 
 def _null_space(x: np.ndarray) -> np.ndarray:
     values, vectors = np.linalg.eigh(x.T @ x)
-    return vectors[:, values < 1e-12 * max(len(x), values[-1])]
+    return vectors[:, values < 1e-12 * max(len(x), values[-1], 1)]
 
 
 def _push_apart(signed: np.ndarray) -> np.ndarray:
