@@ -1,0 +1,60 @@
+"""The package's layering, and what importing it does."""
+
+import ast
+import subprocess
+import sys
+from importlib.util import resolve_name
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+LAYERS = ["engine", "families", "fitting", "inference", "formula"]
+LAZY = ["formulaic", "matplotlib", "narwhals", "optax", "pandas", "scipy.optimize", "scipy.stats", "tqdm"]
+FOLDERS = sorted(path.parent.name for path in ROOT.glob("glmm_jax/*/__init__.py"))
+
+
+def imports(layer):
+    """(file, dotted name) for everything that a layer imports, inside functions too."""
+    for path in (ROOT / "glmm_jax" / layer).rglob("*.py"):
+        package = ".".join(path.parent.relative_to(ROOT).parts)
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import):
+                yield from ((path.name, alias.name) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                module = resolve_name("." * node.level + (node.module or ""), package)
+                yield from ((path.name, f"{module}.{alias.name}") for alias in node.names)
+
+
+def output_of(code):
+    """What a new interpreter prints, word by word."""
+    return subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
+
+
+@pytest.mark.parametrize("layer", FOLDERS)
+def test_layers_import_one_way(layer):
+    allowed = tuple(f"glmm_jax.{name}." for name in LAYERS[: LAYERS.index(layer) + 1])
+    own = [(file, name) for file, name in imports(layer) if name.split(".")[0] == "glmm_jax"]
+    assert [(file, name) for file, name in own if not f"{name}.".startswith(allowed)] == []
+
+
+def test_engine_imports_no_data_frames():
+    packages = {name.split(".")[0] for _, name in imports("engine")}
+    assert "jax" in packages
+    assert packages.isdisjoint(["formulaic", "narwhals", "pandas", "polars"])
+
+
+def test_import_loads_no_lazy_dependency():
+    modules = set(output_of("import sys, glmm_jax; print(*sys.modules)"))
+    assert "glmm_jax.engine" in modules
+    assert modules.intersection(LAZY) == set()
+
+
+def test_import_leaves_jax_configuration_alone():
+    code = """
+import jax
+before = dict(jax.config.values)
+import glmm_jax
+print(*[name for name, value in before.items() if jax.config.values[name] != value])
+"""
+    assert output_of(code) == []
