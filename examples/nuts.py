@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import pandas as pd
-from jax.scipy.stats import binom, norm
+from jax.scipy.stats import norm
 from numpyro import distributions
 from numpyro.infer import MCMC, NUTS
 
@@ -24,7 +24,8 @@ data = gj.group({"x": x, "cases": frame.incidence, "size": frame["size"]}, by=fr
 
 
 def log_likelihood(params, b, row):
-    return binom.logpmf(row["cases"], row["size"], jax.nn.sigmoid(row["x"] @ params["beta"] + params["sd"] * b))
+    eta = row["x"] @ params["beta"] + params["sd"] * b
+    return row["cases"] * eta - row["size"] * jax.nn.softplus(eta)  # a sampler needs no binomial coefficient
 
 
 model = gj.Model(log_likelihood, lambda params, b: norm.logpdf(b), effects=0.0)
