@@ -12,7 +12,7 @@ def ascend(objective: Objective, point: Point, metric: Metric, tolerance: float,
         step = metric.step(point)
         if not step @ point.gradient >= tolerance:
             return point, taken
-        longest = 1 / np.abs(step / metric.units(point.theta)).max()
+        longest = 1 / np.abs(step / metric.reach(point.theta)).max()
         new = line_search(objective, point, step, longest)
         if new is None:
             return point, taken
@@ -36,7 +36,7 @@ def line_search(objective: Objective, point: Point, step: np.ndarray, longest: f
             best = trial
             if remaining < 0.8 or shortened or length >= longest:
                 break
-            length = min(4 * length, longest)
+            length = min(length * max(4, 0.5 / max(abs(1 - remaining), 1e-3)), longest)
         elif length * slope < noise:
             break
         else:

@@ -52,16 +52,18 @@ class Ladder:
         self._value_tolerance = auto.tolerance / 2 * max(objective.weights.sum() / 1000, 1)
         self._changes: dict[Rule, float] = {}
         self.error, self.stopped_short = np.nan, False
+        self.failed: Point | None = None  # a finer rule that could not be computed
 
     def climb(self, point: Point, metric: Metric) -> Point:
         """The same θ under the lowest rule, from the present one up, that the next one confirms."""
-        self.error, self.stopped_short = np.nan, False
+        self.error, self.stopped_short, self.failed = np.nan, False, None
         if self._size > _MAX_GRID_EFFECTS and point.rule == self.first_rule and self._is_gaussian(point, metric):
             return point
         while (rule := self._next(point.rule)) is not None:
             finer = self._objective(point.theta, point, rule)
             if not np.isfinite(finer.value):
-                return finer
+                self.error, self.failed = np.nan, finer
+                return point
             settled, self.error = self._compare(point, finer, metric)
             if settled:
                 return point

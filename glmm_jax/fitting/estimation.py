@@ -11,7 +11,7 @@ from glmm_jax.engine.binding import check_arguments
 from glmm_jax.engine.data import GroupedData
 from glmm_jax.engine.marginal import describe_missing
 from glmm_jax.engine.model import Model
-from glmm_jax.engine.rules import Importance, Laplace, Rule, check_rule
+from glmm_jax.engine.rules import Importance, Laplace, Rule
 from glmm_jax.engine.status import describe, has_value
 from glmm_jax.fitting import information as curvature
 from glmm_jax.fitting.ascent import ascend
@@ -43,6 +43,7 @@ class Estimate:
     rule: Rule
     integration_error: float
     stopped_short: bool
+    failed_check: str  # why a finer rule could not be computed, if one could not
     modes: np.ndarray
     status: np.ndarray
     multimodal: np.ndarray
@@ -63,8 +64,11 @@ def estimate(
     progress: bool | None = None,
 ) -> Estimate:
     check_arguments(model, data)
+    if not isinstance(method, Auto | Rule):
+        raise TypeError(
+            f"method must be gj.Auto(), gj.Laplace(), gj.Quadrature(...) or gj.Importance(...), not {method!r}."
+        )
     if not isinstance(method, Auto):
-        check_rule(method)
         method.prepare(model.coordinates.size, data.dtype)  # refuses a grid that is too large before any compiling
     if not isinstance(max_steps, int | np.integer) or max_steps < 0:
         raise ValueError(f"max_steps must be a whole number, not {max_steps!r}.")
@@ -90,9 +94,13 @@ class _Estimation:
         data, size = objective.data, len(parameters.start)
         cold = np.full((data.n_subjects, objective.model.coordinates.size), np.nan)
         rule = Ladder.first_rule if isinstance(method, Auto) else method
-        self.point = self._checked(
-            objective.from_modes(parameters.start, rule, [cold])[0], "at the starting parameters"
-        )
+        (self.point,) = objective.from_modes(parameters.start, rule, [cold])
+        if not np.isfinite(self.point.value):
+            cause = self._explain_failure(self.point)
+            raise ValueError(f"The likelihood cannot be computed at the starting parameters.\n{cause}")
+        if not parameters.start.all():  # some libraries' gradients are wrong at a logit of exactly zero
+            nudged = objective(parameters.start + 1e-30 * np.sqrt(np.arange(2, size + 2)), self.point)
+            self.point = nudged if np.isfinite(nudged.value) else self.point
         self.metric = (DenseMetric if size <= MAX_DENSE else Metric)(self.point, objective.n_subjects)
         # Standard errors are measured where the ascent stops, and vary less with θ the more subjects there are.
         self.tolerance = float(np.clip(1e-11 * objective.n_subjects, 1e-10, 1e-6))
@@ -125,19 +133,15 @@ class _Estimation:
             self._measure()
         return self._result()
 
-    def _checked(self, point: Point, where: str) -> Point:
-        if np.isfinite(point.value):
-            return point
+    def _explain_failure(self, point: Point) -> str:
         data = self.objective.data
         status = np.where(self.objective.weights > 0, point.per_subject("status"), 0)
         if not has_value(status).all():
-            cause = describe_missing(data, status) or describe(status, data.labels)
-        elif not np.isfinite(point.log_prior):
-            cause = f"log_prior is {point.log_prior}."
-        else:
-            names = np.array(self.parameters.names)[self.parameters.moved_by(~(np.abs(point.gradient) < 1e150))]
-            cause = f"Its gradient is not finite in {', '.join(names[:10])}."
-        raise ValueError(f"The likelihood cannot be computed {where}.\n{cause}")
+            return describe_missing(data, status) or describe(status, data.labels)
+        if not np.isfinite(point.log_prior):
+            return f"log_prior is {point.log_prior}."
+        names = np.array(self.parameters.names)[self.parameters.moved_by(~(np.abs(point.gradient) < 1e150))]
+        return f"Its gradient is not finite in {', '.join(names[:10])}."
 
     def _ascend(self, tolerance: float) -> bool:
         # A long ascent has lost its way: a measured curvature sets it right.
@@ -149,9 +153,8 @@ class _Estimation:
 
     def _climb_ladder(self) -> bool:
         assert self.ladder is not None
-        before, after = self.point, self.ladder.climb(self.point, self.metric)
-        self.point = self._checked(after, f"by {after.rule}")
-        return after is not before
+        before, self.point = self.point, self.ladder.climb(self.point, self.metric)
+        return self.point is not before
 
     def _take_better_modes(self) -> bool:
         before = self.point
@@ -175,7 +178,7 @@ class _Estimation:
         """A small decrement also describes a saddle, and a plateau on the way to a boundary."""
         if self.information is None:
             return False
-        arguments = self.objective, self.point, self.information, self.metric.units(self.point.theta)
+        arguments = self.objective, self.point, self.information
         higher = curvature.leave_saddle(*arguments)
         if higher is None and self._decrement() < _CONVERGED:
             self.flat, higher = curvature.examine_flat(*arguments)
@@ -188,12 +191,12 @@ class _Estimation:
     def _result(self) -> Estimate:
         point, ladder, weights = self.point, self.ladder, self.objective.weights
         error = sampling_error(point, weights) if isinstance(point.rule, Importance) else np.nan
-        decrement = self._decrement()
+        decrement, failed = self._decrement(), ladder and ladder.failed
         limit = _CONVERGED * (100 if self.objective.data.dtype == np.float32 else 1)
         return Estimate(
             parameters=self.parameters,
             theta=point.theta,
-            covariance=self.information and self.information.covariance,
+            covariance=self.information.covariance if self.information else None,
             flat=self.flat,
             log_likelihood=point.value - point.log_prior,
             log_prior=point.log_prior,
@@ -202,6 +205,7 @@ class _Estimation:
             rule=Laplace() if ladder is not None and point.rule == ladder.first_rule else point.rule,
             integration_error=float(error if ladder is None else ladder.error),
             stopped_short=ladder is not None and ladder.stopped_short,
+            failed_check=f"{failed.rule}. {self._explain_failure(failed)}" if failed else "",
             modes=point.per_subject("mode"),
             status=np.where(weights > 0, point.per_subject("status"), 0),
             multimodal=self.multimodal,

@@ -9,11 +9,12 @@ from enum import Enum
 
 import numpy as np
 
-from glmm_jax.fitting.metrics import DenseMetric, inverse_root
+from glmm_jax.fitting.metrics import DenseMetric, inverse_root, units
 from glmm_jax.fitting.objective import Objective, Point
 
 _MANY_SUBJECTS = 2000  # from here log L is so nearly quadratic that one-sided differences do
 _GAIN = 1e-7  # a change in log L that is not rounding
+_VISIBLE = 1e-5  # and one that is not what the ascent left undone
 _AT_ONCE = 16
 
 
@@ -43,7 +44,7 @@ def measure(objective: Objective, point: Point, metric: DenseMetric) -> Informat
     for _ in range(3):
         basis = inverse_root(metric.information)
         # No direction reaches further than a parameter's own size, however flat it is.
-        basis /= np.maximum(np.abs(basis / metric.units(point.theta)[:, None]).max(axis=0, initial=0), 1)
+        basis /= np.maximum(np.abs(basis / units(point.theta)[:, None]).max(axis=0, initial=0), 1)
         changes = np.array([_gradient_changes(objective, point, side * fraction * basis.T) / side for side in sides])
         known = np.isfinite(changes)
         curvature = -np.where(known, changes, 0).sum(0) / np.maximum(known.sum(0), 1) @ basis / fraction
@@ -66,10 +67,10 @@ def _gradient_changes(objective: Objective, point: Point, steps: np.ndarray) -> 
     return changes
 
 
-def leave_saddle(objective: Objective, point: Point, information: Information, units: np.ndarray) -> Point | None:
+def leave_saddle(objective: Objective, point: Point, information: Information) -> Point | None:
     """A higher point along a direction of upward curvature, if there is one."""
     for direction in information.directions.T[information.signs < 0][:3]:
-        direction = direction / max(np.abs(direction / units).max(), 1)
+        direction = direction / max(np.abs(direction / units(point.theta)).max(), 1)
         trials = [point.theta + side * length * direction for length in (1, 0.2, 0.04, 0.008) for side in (1, -1)]
         if (best := _best(objective.many(trials, point), point)) is not None:
             return best
@@ -77,7 +78,7 @@ def leave_saddle(objective: Objective, point: Point, information: Information, u
 
 
 def examine_flat(
-    objective: Objective, point: Point, information: Information, units: np.ndarray
+    objective: Objective, point: Point, information: Information
 ) -> tuple[dict[int, Flatness], Point | None]:
     """Look along each parameter whose standard error dwarfs its size, for there the decrement proves nothing.
 
@@ -86,30 +87,46 @@ def examine_flat(
     covariance, flat = information.covariance, dict[int, Flatness]()
     errors = np.sqrt(np.diag(covariance))
     examined: list[tuple[np.ndarray, Flatness | None]] = []
-    for j in np.flatnonzero(errors > 30 * units):
+    for j in np.flatnonzero(errors > 30 * units(point.theta)):
         correlation = covariance[j] / errors / errors[j]
         verdicts = [verdict for earlier, verdict in examined if abs(earlier[j]) > 0.999]
         if not verdicts:
             profile = covariance[j] / covariance[j, j]
-            outward = profile / np.abs(profile / units).max() * (1 if point.theta[j] > 0 else -1)
-            trials = objective.many([point.theta + t * outward for t in (1, -1, -0.8, -0.6, -0.4, -0.2)], point)
-            if (best := _best(trials, point, 100 * _GAIN)) is not None:
+            unit = profile / np.abs(profile / units(point.theta)).max()
+            sides = [_first_change(objective, point, side * unit) for side in (1, -1)]
+            if (best := _best([trial for _, trial in sides], point, _VISIBLE)) is not None:
                 return {}, best
-            verdicts = [_verdict(*(point.value - trial.value for trial in trials[:2]), outward[j] / errors[j])]
+            drops = [(length * unit[j] / errors[j], point.value - trial.value) for length, trial in sides]
+            verdicts = [_verdict([(distance, drop) for distance, drop in drops if drop > _VISIBLE])]
             examined.append((correlation, verdicts[0]))
         if verdicts[0] is not None:
             flat[int(j)] = verdicts[0]
     return flat, None
 
 
-def _verdict(drop_outward: float, drop_inward: float, distance: float) -> Flatness | None:
-    low, high = sorted((drop_outward, drop_inward))
-    quadratic = distance**2 / 2
-    if quadratic > _GAIN and quadratic / 2 < (low + high) / 2 < 2 * quadratic:
-        return None
-    # Far out the model may overflow, which is no evidence of a maximum.
-    rises_to_limit = high > 100 * _GAIN and (low < 0.01 * min(high, 1) or drop_outward == np.inf)
-    return Flatness.BOUNDARY if rises_to_limit else Flatness.UNIDENTIFIED
+def _first_change(objective: Objective, point: Point, unit: np.ndarray) -> tuple[float, Point]:
+    """Cross a plateau in doubling strides. A fall may have jumped a rise, so close in on where it begins."""
+    level, beyond, found = 0.0, np.inf, (0.0, point)
+    while level < 32 and beyond - level > 0.02 * max(level, 1):
+        length = max(2 * level, 1) if beyond == np.inf else (level + beyond) / 2
+        trial = objective(point.theta + length * unit, point)
+        if _best([trial], point, _VISIBLE) is not None:
+            return length, trial
+        if trial.value > point.value - _VISIBLE:
+            level = length
+        else:
+            beyond = length
+            if np.isfinite(trial.value):  # far out the model may overflow, which is no evidence of a maximum
+                found = length, trial
+    return found
+
+
+def _verdict(falls: list[tuple[float, float]]) -> Flatness | None:
+    """From the distance, in standard errors, and the size of the fall on each side that has one."""
+    if len(falls) == 1:
+        return Flatness.BOUNDARY
+    quadratic = falls and all(0.2 < drop / (distance**2 / 2) < 5 for distance, drop in falls)
+    return None if quadratic else Flatness.UNIDENTIFIED
 
 
 def _best(trials: list[Point], point: Point, margin: float = _GAIN) -> Point | None:

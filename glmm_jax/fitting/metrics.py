@@ -7,6 +7,11 @@ import numpy as np
 from glmm_jax.fitting.objective import Point
 
 
+def units(theta: np.ndarray) -> np.ndarray:
+    """Each parameter's own size: the only scale there is where the likelihood is flat."""
+    return 1 + np.abs(theta)
+
+
 def inverse_root(information: np.ndarray) -> np.ndarray:
     """W with Wᵀ B W = I. Eigenvalues are found on a scale-free matrix, and kept positive."""
     scale = np.sqrt(np.abs(np.diag(information)))
@@ -21,14 +26,14 @@ class Metric:
     def __init__(self, point: Point, n_subjects: int) -> None:
         self._pairs: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=20)
         self._first_scale = 1 / max(float(np.linalg.norm(point.gradient)), 1.0)
-        self._sensitivity = np.zeros(len(point.theta))
+        self._boost = np.ones(len(point.theta))
 
-    def units(self, theta: np.ndarray) -> np.ndarray:
-        """How far each parameter may move in one step: its own size, or what changes a subject's fit by about one.
+    def reach(self, theta: np.ndarray) -> np.ndarray:
+        """How far each parameter may move in one step: its own size, and more while its slope stays the same.
 
-        Without this, a log variance whose score has faded could leap to where the likelihood is flat.
+        Without a limit, a log variance whose score has faded would leap to where the likelihood is flat.
         """
-        return np.maximum(1 + np.abs(theta), 1 / np.where(self._sensitivity > 1e-12, self._sensitivity, 1))
+        return units(theta) * self._boost
 
     def solve(self, gradient: np.ndarray) -> np.ndarray:
         """B⁻¹ g."""
@@ -47,6 +52,8 @@ class Metric:
 
     def update(self, old: Point, new: Point) -> None:
         s, y = new.theta - old.theta, old.gradient - new.gradient
+        held_back = (2 * np.abs(s) > self.reach(old.theta)) & (2 * np.abs(y) < np.abs(old.gradient))
+        self._boost = np.where(held_back, 4 * self._boost, 1)
         if s @ y > 1e-3 * abs(s @ old.gradient):
             self._pairs.append((s, y))
 
@@ -73,11 +80,11 @@ class DenseMetric(Metric):
 
     def step(self, point: Point) -> np.ndarray:
         """The quasi-Newton step. A parameter that would go too far is damped alone, so the others keep their pace."""
-        units, damped = self.units(point.theta), self.information.copy()
+        reach, damped = self.reach(point.theta), self.information.copy()
         for _ in range(4):
             root = inverse_root(damped)
             step = root @ (root.T @ point.gradient)
-            excess = np.abs(step) / units
+            excess = np.abs(step) / reach
             if excess.max(initial=0) <= 1:
                 break
             worst = excess.argmax()
@@ -87,12 +94,13 @@ class DenseMetric(Metric):
     def update(self, old: Point, new: Point) -> None:
         newest = self._pairs[-1] if self._pairs else None
         super().update(old, new)
-        if new.value - old.value > 0.5 and not self._measured and self._renew(new):
-            return
-        if self._pairs and self._pairs[-1] is not newest:
-            if newest is None and new.score_products is None and not self._measured:
-                s, y = self._pairs[-1]
-                self.information *= (s @ y) / (s @ self.information @ s)
+        learnt = bool(self._pairs) and self._pairs[-1] is not newest
+        s, gain = new.theta - old.theta, new.value - old.value
+        if gain > 1 and s @ self.information @ s > 100 * (s @ old.gradient):
+            # The line search went a hundred times further than told: scores inflated by a gross misfit say nothing.
+            self.information = np.diag(np.abs(new.gradient) / self.reach(new.theta))
+            self._pairs.clear()
+        elif learnt and (gain < 0.5 or self._measured or not self._renew(new)):
             self._absorb(*self._pairs[-1])
 
     def _renew(self, point: Point) -> bool:
@@ -100,13 +108,16 @@ class DenseMetric(Metric):
         if products is None or not np.isfinite(products).all():
             return False
         diagonal = np.diag(products)
-        self._sensitivity = np.maximum(self._sensitivity, np.sqrt(diagonal / self._n_subjects))
         # Few subjects cannot span the parameters, and a score of zero says nothing.
         ridge = 0.1 * diagonal if self._n_subjects < 2 * len(diagonal) else 0
-        self.information = products + np.diag(np.where(diagonal > 1e-24, ridge, 1))
+        products = products + np.diag(np.where(diagonal > 1e-24, ridge, 1))
+        agreement = 1.0
         if self._pairs:
             s, y = self._pairs[-1]
-            self.information *= np.clip((s @ y) / (s @ self.information @ s), 1e-3, 1e3)
+            agreement = (s @ y) / (s @ products @ s)
+        if not 0.02 < agreement < 50:
+            return False
+        self.information = agreement * products
         for s, y in list(self._pairs)[-3:]:
             self._absorb(s, y)
         return True

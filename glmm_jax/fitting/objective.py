@@ -62,7 +62,7 @@ class Point:
         if self._outcomes[0].derivative.ndim == 1:
             return None
         scores = (np.asarray(out.derivative).reshape(-1, len(self.theta)) for out in self._outcomes)
-        return sum((s.T * work.weights.ravel()) @ s for s, work in zip(scores, self._work, strict=True))
+        return np.sum([(s.T * work.weights.ravel()) @ s for s, work in zip(scores, self._work, strict=True)], axis=0)
 
 
 class Objective:

@@ -38,8 +38,11 @@ class Parameters:
     """Integers are promoted and estimated like floats, unless fixed. Booleans and other leaves pass through."""
 
     def __init__(self, params: Any, constraints: Any, fixed: Any, dtype: np.dtype) -> None:
+        if isinstance(fixed, str) or any(isinstance(leaf, str) for leaf in jax.tree.leaves(fixed)):
+            raise TypeError(f'fixed must be laid out like params, as in {{"sd": True}}, not be {fixed!r}.')
         paths = [path for path, _ in jax.tree.leaves_with_path(params)]
-        self._leaves, self._structure = jax.tree.flatten(params)
+        self._leaves = jax.tree.leaves(params)
+        self._structure: Any = jax.tree.structure(params)
         self._paths = paths
         self._estimated: list[_Leaf] = []
         self._numeric = [k for k, leaf in enumerate(self._leaves) if _is_number(leaf)]

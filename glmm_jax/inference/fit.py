@@ -72,7 +72,7 @@ class Fit:
     def modes(self) -> Any:
         """Each subject's most likely effects, in the order of `data.labels`."""
         with jax.enable_x64(True):
-            return jax.tree.map(np.asarray, jax.vmap(self.model.coordinates.to_effects)(self.estimate.modes))
+            return jax.tree.map(np.asarray, jax.vmap(self.model.coordinates.to_effects)(jax.device_put(self.estimate.modes)))
 
     @property
     def boundary(self) -> list[str]:

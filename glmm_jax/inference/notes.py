@@ -36,6 +36,8 @@ def on_estimate(estimate: Estimate, data: GroupedData) -> list[str]:
             f"The work budget stopped Auto at {estimate.rule} before it could confirm its tolerance. "
             "Raise gj.Auto(budget=...), or choose a rule yourself."
         )
+    if estimate.failed_check:
+        notes.append(f"The fit's accuracy is unknown: the likelihood cannot be computed by {estimate.failed_check}")
     if estimate.multimodal.any():
         notes.append(
             f"The effects of {name_subjects(data.labels[estimate.multimodal])} have more than one mode. A rule centred "

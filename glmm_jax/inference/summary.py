@@ -69,10 +69,11 @@ def number(value: float) -> str:
 def facts(estimate: Estimate, data: GroupedData) -> list[str]:
     error = "not measured" if np.isnan(estimate.integration_error) else f"about {estimate.integration_error:.1g}"
     prior = f"; log prior {estimate.log_prior:.4f}" if estimate.log_prior else ""
+    verdict = "converged" if estimate.converged else "NOT converged"
     return [
         f"Data: {data.n_rows:,} rows in {data.n_subjects:,} subjects",
         f"Method: {estimate.rule}; integration error {error}",
-        f"Log likelihood: {estimate.log_likelihood:.4f}{prior} ({'converged' if estimate.converged else 'NOT converged'})",
+        f"Log likelihood: {estimate.log_likelihood:.4f}{prior} ({verdict})",
     ]
 
 
