@@ -8,6 +8,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from glmm_jax.engine.data import GroupedData
@@ -77,7 +78,7 @@ def build_model(family: Family, submodels: dict[str, Submodel]) -> Model:
             parts.append(columns["offset"])
         for k, (structure, has_one) in enumerate(terms):
             z = [1.0] * has_one + list(columns.get(f"z{k}", ()))
-            loadings = structure.loadings(params["random"][role][k], z, unit[0])
+            loadings = structure.loadings(params["random"][role][k], z, jnp.asarray(unit)[0])
             parts += [loading * u[j] for j, loading in enumerate(loadings, spans[role, k].start)]
         return sum(parts[1:], parts[0]) if parts else 0.0
 

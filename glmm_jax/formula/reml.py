@@ -52,7 +52,7 @@ def restriction(submodels: dict[str, Submodel], data: GroupedData) -> Callable[[
                 e.structure.factor(theta) for e, theta in zip(mean.effects, params["random"]["mean"], strict=True)
             )
             xx -= _explained(unit * jax.scipy.linalg.block_diag(*blocks), zx, zz, group_weights)
-        return constant[0] - jnp.log(jnp.diag(jnp.linalg.cholesky(xx))).sum()
+        return (constant - jnp.log(jnp.diag(jnp.linalg.cholesky(xx))).sum())[0]
 
     return log_restriction
 

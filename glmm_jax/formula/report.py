@@ -64,8 +64,20 @@ def problems(fit: "FormulaFit") -> list[str]:
             "response is always at one end of its range, so the likelihood keeps rising as the coefficient grows. "
             "The other estimates are those at that limit. Merge levels or remove the term to avoid it."
         )
+    elif fit.quantities.components and all(_groups_at_ends(fit, rows) for rows in (slice(1000), slice(None))):
+        found.append(
+            "In every group the response stays at one end of its range, so nothing in the data bounds the variance "
+            "between groups. Its estimate, and the size of the coefficients, cannot be trusted."
+        )
     found += notes.on_parameters(names(State.BOUNDARY), names(State.UNIDENTIFIED))
     return found + notes.on_estimate(fit.estimate, fit.data)
+
+
+def _groups_at_ends(fit: "FormulaFit", rows: slice) -> bool:
+    outcome, (factor,) = fit.outcome, fit.design.groups.values()
+    ends = outcome.family.ends(outcome.y[rows], None if outcome.trials is None else outcome.trials[rows])
+    off_lower, off_upper = (np.bincount(factor.codes[rows], ~end) for end in ends)
+    return not (off_lower * off_upper).any()
 
 
 def summarise(fit: "FormulaFit") -> Summary:

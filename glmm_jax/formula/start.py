@@ -13,7 +13,6 @@ from glmm_jax.formula.submodels import Submodel
 from glmm_jax.formula.whitening import Basis
 
 _POWER_LINKS = ("identity", "inverse", "inverse_squared", "sqrt")
-_WITHIN_SHARE = 0.7  # of the residual standard deviation
 
 
 def start_submodels(
@@ -32,7 +31,8 @@ def start_submodels(
         origin = _inside_domain(mean, origin, eta, family)
     unit, log_dispersion = 1.0, rough.log_dispersion
     if family.link.name in _POWER_LINKS or not family.support.discrete:
-        unit = float(np.sqrt(np.mean((eta - _predict(mean, origin))[_informative(mean)] ** 2)))
+        residuals = eta - _predict(mean, origin)
+        unit = float(np.sqrt(np.mean(residuals[_informative(mean)] ** 2)))
         if unit <= 1e-13 * np.abs(eta).max():
             if family.dispersion and not (family.support.discrete or family.takes_zero_logit or family.censored):
                 raise DataError(
@@ -41,7 +41,7 @@ def start_submodels(
                 )
             unit = float(np.abs(eta).max()) or 1.0
         if family.dispersion in ("sigma", "scale") and eta.std() > 0:
-            log_dispersion += np.log(_WITHIN_SHARE * unit / eta.std())
+            log_dispersion += np.log(_within_share(design, residuals) * unit / eta.std())
             log_dispersion += np.log(design.weights.get("precision", 1.0)).mean() / 2
         if bounded:
             unit = min(unit, 0.3 * float(np.median(np.abs(eta))))
@@ -50,6 +50,19 @@ def start_submodels(
         if role in submodels:
             started[role] = replace(submodels[role], origin=_regress(submodels[role], np.full(len(eta), level)))
     return started, shape
+
+
+def _within_share(design: Design, residuals: np.ndarray) -> float:
+    """The standard deviation within groups, over that of all the residuals."""
+    if not design.groups:
+        return 1.0
+    (factor,) = design.groups.values()
+    n_rows, n_groups = len(residuals), len(factor.levels)
+    means = np.bincount(factor.codes, residuals) / np.bincount(factor.codes)
+    within = np.sum((residuals - means[factor.codes]) ** 2)
+    if n_rows < n_groups + 5 or not within > 0:
+        return 0.7
+    return float(np.sqrt(within / (n_rows - n_groups) / np.mean(residuals**2)))
 
 
 def _informative(submodel: Submodel) -> Any:

@@ -1,0 +1,164 @@
+"""Fits that go wrong in other software. Warnings are errors here, so each also asserts that there is none."""
+
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from jax.scipy.stats import norm
+from scipy import optimize, stats
+
+import glmm_jax as gj
+from tests.formula.frames import assert_same_fit, clustered
+
+LAPLACE = gj.Laplace()
+
+
+def test_matched_pairs_give_the_conditional_estimate():
+    pairs = np.repeat([[0, 0], [0, 1], [1, 0], [1, 1]], [42, 8, 18, 32], axis=0)
+    frame = {"y": pairs.ravel(), "treated": np.tile([1, 0], 100), "pair": np.repeat(np.arange(100), 2)}
+    for method, tolerance in [(gj.Auto(), 0.02 * 0.424918), (gj.Quadrature(63), 1e-5)]:
+        fit = gj.glmm("y ~ treated + (1 | pair)", frame, "binomial", method=method)
+        assert fit.coef["treated"] == pytest.approx(0.810930, abs=tolerance)
+        assert fit.coef_se["treated"] == pytest.approx(0.424918, abs=tolerance)
+
+
+def test_identical_groups_give_a_variance_of_zero():
+    frame = {"y": np.tile(np.arange(10) == 0, 10), "g": np.repeat(np.arange(10), 10)}
+    fit = gj.glmm("y ~ 1 + (1 | g)", frame, "binomial")
+    assert fit.converged and fit.singular and fit.variance_components["sd"].tolist() == [0]
+    assert fit.coef["Intercept"] == pytest.approx(np.log(1 / 9), abs=1e-5)
+    assert fit.coef_se["Intercept"] == pytest.approx(1 / 3, rel=1e-4)
+    assert fit.log_likelihood == pytest.approx(10 * np.log(0.1) + 90 * np.log(0.9), abs=1e-8)
+    assert fit.boundary == ["sd.Intercept | g"] and "estimated at zero" in fit.summary()
+
+
+@pytest.mark.parametrize("change", [lambda x: 1e6 * x, lambda x: 1e-6 * x, lambda x: x + 2000, lambda x: x + 1e8])
+def test_units_and_origin_of_a_predictor_do_not_matter(change):
+    frame = clustered()
+    one, other = (gj.glmm("count ~ x + z + (x | g)", f, "poisson") for f in (frame, frame.assign(x=change(frame.x))))
+    assert other.log_likelihood == pytest.approx(one.log_likelihood, abs=1e-6)
+    assert other.converged and not other.singular and not other.notes
+    scale = change(1.0) - change(0.0)
+    assert other.coef_se["x"] * scale == pytest.approx(one.coef_se["x"], rel=1e-4)
+    assert other.params["sd"]["x | g"] * scale == pytest.approx(one.params["sd"]["x | g"], rel=1e-4)
+
+
+@pytest.mark.parametrize("scale, shift", [(1e8, 0), (1e-8, 0), (1, 1e7)])
+def test_units_and_origin_of_a_gaussian_response_do_not_matter(scale, shift):
+    frame = clustered()
+    one, other = (gj.glmm("y ~ x + z + (x | g)", f) for f in (frame, frame.assign(y=scale * frame.y + shift)))
+    assert other.converged and not other.singular
+    assert other.log_likelihood + len(frame) * np.log(scale) == pytest.approx(one.log_likelihood, abs=1e-6)
+    np.testing.assert_allclose(other.coef_se / scale, one.coef_se, rtol=1e-4)
+
+
+def test_order_of_rows_terms_and_labels_does_not_matter():
+    frame = clustered()
+    shuffled = frame.sample(frac=1, random_state=0).assign(g=lambda f: "g" + (f.g * 7 % 30).astype(str))
+    one = gj.glmm("count ~ x + z + (0 + x + z | g)", frame, "poisson")
+    assert_same_fit(one, gj.glmm("count ~ (0 + z + x | g) + z + x", shuffled, "poisson"))
+
+
+@pytest.mark.parametrize(
+    "family, response, end, limit", [("binomial", "binary", 1, np.inf), ("poisson", "count", 0, -np.inf)]
+)
+def test_separation_is_named_and_the_rest_is_right(family, response, end, limit):
+    frame = clustered()
+    frame.loc[frame.f == "c", response] = end
+    formula = f"{response} ~ x + f + (1 | g)"
+    with pytest.warns(gj.FitWarning, match=r"no finite estimate of f\[T.c\]\."):
+        fit = gj.glmm(formula, frame, family, method=LAPLACE)
+    assert fit.coef["f[T.c]"] == limit and np.isnan(fit.coef_se["f[T.c]"]) and fit.boundary == ["coef.f[T.c]"]
+    assert_same_fit(gj.glmm(formula, frame[frame.f != "c"], family, method=LAPLACE), fit)
+
+
+def test_separation_of_the_reference_level_moves_every_contrast():
+    frame = clustered()
+    frame.loc[frame.f == "a", "count"] = 0
+    with pytest.warns(gj.FitWarning, match=r"of Intercept, f\[T.b\], f\[T.c\]\."):
+        fit = gj.glmm("count ~ x + f + (1 | g)", frame, "poisson", method=LAPLACE)
+    rest = gj.glmm("count ~ x + f + (1 | g)", frame[frame.f != "a"], "poisson", method=LAPLACE)
+    assert fit.coef.drop("x").tolist() == [-np.inf, np.inf, np.inf]
+    assert (fit.coef["x"], fit.coef_se["x"]) == pytest.approx((rest.coef["x"], rest.coef_se["x"]), rel=1e-4)
+
+
+@pytest.mark.parametrize("shape", [0.5, 3, 30])
+def test_gamma_recovers_the_sd_in_any_units(shape):
+    rng, frame = np.random.default_rng(1), clustered(groups=300)
+    effects = rng.normal(size=300)
+    frame["y"] = rng.gamma(shape, np.exp(0.5 * frame.x + 0.6 * (effects / effects.std())[frame.g]) / shape)
+    one, other = (gj.glmm("y ~ x + (1 | g)", f, "gamma") for f in (frame, frame.assign(y=1000 * frame.y)))
+    assert one.params["sd"]["Intercept | g"] == pytest.approx(0.6, abs=0.06)
+    assert one.family_params["shape"] == pytest.approx(shape, rel=0.1)
+    np.testing.assert_allclose(other.coef - one.coef, [np.log(1000), 0], atol=1e-6)
+    np.testing.assert_allclose(other.variance_components["sd"], one.variance_components["sd"], rtol=1e-6)
+    assert other.log_likelihood + 3000 * np.log(1000) == pytest.approx(one.log_likelihood, abs=1e-6)
+
+
+def test_underdispersed_counts_reach_the_poisson_limit():
+    frame = clustered()
+    frame["count"] = np.random.default_rng(0).binomial(12, 1 / (1 + np.exp(-frame.eta)))
+    fit, poisson = (gj.glmm("count ~ x + z + (1 | g)", frame, f, method=LAPLACE) for f in ("nbinom2", "poisson"))
+    assert_same_fit(fit, poisson)
+    assert fit.family_params["theta"] == np.inf and "Poisson limit" in fit.summary()
+
+
+def test_logistic_growth_with_a_random_asymptote_has_a_gaussian_likelihood():
+    rng, age = np.random.default_rng(0), np.linspace(1, 10, 10)
+
+    def curve(params, age, xp=np):
+        return 1 / (1 + xp.exp((params[1] - age) / params[2]))
+
+    start = np.array([20.0, 5.0, 1.5, 1.0, 0.0])
+    y = (20 + 3 * rng.normal(size=(8, 1))) * curve(start, age) + rng.normal(size=(8, 10))
+
+    def closed_form(params):
+        z = curve(params, age)
+        covariance = np.exp(2 * params[3]) * np.outer(z, z) + np.exp(2 * params[4]) * np.eye(10)
+        return stats.multivariate_normal.logpdf(y, params[0] * z, covariance).sum()
+
+    model = gj.Model(
+        lambda p, b, row: norm.logpdf(row["y"], (p[0] + b[0]) * curve(p, row["age"], jnp), jnp.exp(p[4])),
+        lambda p, b: norm.logpdf(b[0], 0, jnp.exp(p[3])),
+        np.zeros(1),
+    )
+    fit = gj.fit(model, start, gj.group({"y": y.ravel(), "age": np.tile(age, 8)}, np.repeat(np.arange(8), 10)))
+    best = optimize.minimize(lambda params: -closed_form(params), start)
+    assert fit.log_likelihood == pytest.approx(-best.fun, abs=1e-6)
+    steps = 1e-3 * np.eye(5)
+    corners = [(a, b) for a in (1, -1) for b in (1, -1)]
+    hessian = [[sum(a * b * closed_form(best.x + a * s + b * t) for a, b in corners) for s in steps] for t in steps]
+    np.testing.assert_allclose(fit.standard_errors, np.sqrt(np.diag(np.linalg.inv(hessian) * -4e-6)), rtol=1e-3)
+
+
+def test_a_second_response_does_not_see_the_first():
+    gj.glmm("y ~ x + z + (x | g)", clustered(seed=1))
+    frame = clustered(seed=2).assign(y=lambda f: 50 + 9 * f.y)
+    fit = gj.glmm("y ~ x + z + (x | g)", frame)
+    sd, (r,) = np.array(list(fit.params["sd"].values())), fit.params["correlation"].values()
+    total = 0
+    for _, rows in frame.groupby("g"):
+        x = np.column_stack([np.ones(10), rows.x, rows.z])
+        v = (x[:, :2] * sd) @ [[1, r], [r, 1]] @ (x[:, :2] * sd).T + fit.family_params["sigma"] ** 2 * np.eye(10)
+        total += stats.multivariate_normal.logpdf(rows.y, x @ fit.coef.to_numpy(), v)
+    assert fit.converged and fit.log_likelihood == pytest.approx(total, abs=1e-8)
+
+
+def test_a_perfect_correlation_is_singular():
+    frame = clustered().assign(x=np.tile(np.linspace(-1, 1, 10), 30), z=np.tile(np.linspace(-1, 1, 10) ** 2, 30))
+    rng = np.random.default_rng(0)
+    line = np.column_stack([np.ones(10), frame.x[:10]])
+    noise = rng.normal(size=(30, 10)) @ (np.eye(10) - line @ np.linalg.pinv(line))  # none along either effect
+    frame["y"] = rng.normal(size=30)[frame.g] * (2 + frame.x) + noise.ravel()
+    fit = gj.glmm("y ~ x + z + (x | g)", frame)
+    assert fit.singular and fit.boundary == ["correlation.Intercept, x | g"]
+    assert fit.params["correlation"]["Intercept, x | g"] == pytest.approx(1, abs=1e-12)
+    flat = gj.glmm("y ~ x + z + (x | g)", frame.assign(y=noise.ravel()))
+    assert flat.singular and flat.variance_components["sd"].tolist() == [0, 0] and not flat.unidentified
+
+
+def test_a_variance_that_the_residual_hides_is_unidentified():
+    frame = pd.DataFrame({"y": clustered().y, "row": np.arange(300)})
+    with pytest.warns(gj.FitWarning, match="Not identified.*the SD of Intercept | row, sigma"):
+        fit = gj.glmm("y ~ 1 + (1 | row)", frame)
+    assert fit.coef_se["Intercept"] == pytest.approx(frame.y.std(ddof=0) / np.sqrt(300), rel=1e-4)
