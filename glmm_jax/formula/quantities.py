@@ -12,7 +12,9 @@ import numpy as np
 from glmm_jax.fitting.estimation import Estimate
 from glmm_jax.fitting.information import Flatness
 from glmm_jax.formula.components import Component, fitted_component, slopes
+from glmm_jax.formula.design import Design
 from glmm_jax.formula.outcome import Outcome
+from glmm_jax.formula.separation import Separation, find_ordinal_separation
 from glmm_jax.formula.submodels import Submodel
 
 
@@ -40,10 +42,17 @@ class Quantity:
         return f"{self.section}.{self.name}"
 
 
+def _mark_separated(entries: list[Quantity], separation: Separation | None) -> None:
+    if separation is not None:
+        for j in np.flatnonzero(separation.undefined):
+            entries[j].value = separation.limits[j]
+            entries[j].state = State.SEPARATED if np.isinf(separation.limits[j]) else State.UNIDENTIFIED
+
+
 class Quantities:
     """`entries` in the sections coef, zero_inflation, dispersion, sd, correlation and family."""
 
-    def __init__(self, estimate: Estimate, outcome: Outcome, submodels: dict[str, Submodel], one_dispersion: bool):
+    def __init__(self, estimate: Estimate, design: Design, outcome: Outcome, submodels: dict[str, Submodel]) -> None:
         self._estimate, self._outcome, self._submodels = estimate, outcome, submodels
         theta = estimate.theta
         self._places = jax.tree.map(lambda x: x.astype(int), estimate.parameters.to_params(np.arange(len(theta) + 0.0)))
@@ -53,8 +62,11 @@ class Quantities:
             for effects, place in zip(submodel.effects, self._places["random"][role], strict=True)
         ]
         coefficients = {role: self._coefficients(role) for role in submodels}
+        one_dispersion = "dispersion" in submodels and "dispersion" not in design.predictors
         family = self._dispersion(*coefficients.pop("dispersion")) if one_dispersion else []
         family += self._shapes(coefficients["mean"].pop(0) if outcome.family.absorbs_intercept else None)
+        if outcome.family.absorbs_intercept:
+            _mark_separated(family + coefficients["mean"], self._ordinal_separation(design))
         self.entries = [entry for entries in coefficients.values() for entry in entries]
         self.entries += [entry for component in self.components for entry in self._deviations(component)]
         self.entries += [entry for component in self.components for entry in self._correlations(component)]
@@ -91,11 +103,16 @@ class Quantities:
             Quantity(section, name, value, self._gradient(place, row))
             for name, value, row in zip(submodel.names, values, rows, strict=True)
         ]
-        if (separation := submodel.separation) is not None:
-            for j in np.flatnonzero(separation.undefined):
-                entries[j].value = separation.limits[j]
-                entries[j].state = State.SEPARATED if np.isinf(separation.limits[j]) else State.UNIDENTIFIED
+        if not (role == "mean" and self._outcome.family.absorbs_intercept):
+            _mark_separated(entries, submodel.separation)
         return entries
+
+    def _ordinal_separation(self, design: Design) -> Separation | None:
+        """Thresholds can also part from one another, which leaves no smaller model: the fit just goes far out."""
+        covariance = self._estimate.covariance
+        if self._submodels["mean"].separation is None and (covariance is None or np.diag(covariance).max() < 25):
+            return None
+        return find_ordinal_separation(design.predictors["mean"].fixed.matrix[:, 1:], self._outcome.y)
 
     def _deviations(self, component: Component) -> list[Quantity]:
         names, group = component.names, component.effects.term.group
@@ -160,7 +177,6 @@ class Quantities:
         if intercept is not None:
             for entry in entries:
                 entry.value, entry.gradient = entry.value - intercept.value, entry.gradient - intercept.gradient
-                entry.state = intercept.state
         if family.limit and self._at_limit("shape", place):
             entries[0].value, entries[0].state = natural(shape + family.limit.direction * np.inf)[0], State.LIMIT
         return entries

@@ -61,7 +61,7 @@ def problems(fit: "FormulaFit") -> list[str]:
     if separated := names(State.SEPARATED):
         found.append(
             f"Separation: there is no finite estimate of {notes.listing(separated)}. In the rows concerned the "
-            "response is always at one end of its range, so the likelihood keeps rising as the coefficient grows. "
+            "predictors foretell the response without error, so the likelihood keeps rising as the estimate grows. "
             "The other estimates are those at that limit. Merge levels or remove the term to avoid it."
         )
     elif fit.quantities.components and all(_groups_at_ends(fit, rows) for rows in (slice(1000), slice(None))):

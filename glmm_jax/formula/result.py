@@ -48,8 +48,7 @@ class FormulaFit(Fit):
         self.design, self.outcome, self.reml, self.exact = design, outcome, reml, exact
         self.formula, self.family = design.predictors["mean"].formula, outcome.family
         self._spans = list(effect_spans(submodels).values())
-        one_dispersion = "dispersion" in submodels and "dispersion" not in design.predictors
-        self.quantities = Quantities(estimate, outcome, submodels, one_dispersion)
+        self.quantities = Quantities(estimate, design, outcome, submodels)
         self.working_params, self.params = self.params, self.quantities.tree(self.quantities.values)
         self.log_likelihood, self.log_prior = estimate.log_likelihood + estimate.log_prior, 0.0
         if exact:

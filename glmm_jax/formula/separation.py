@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from glmm_jax.formula.whitening import Basis
+from glmm_jax.formula.whitening import Basis, whiten
 
 _SAMPLE_ROWS = 2000
 _ZERO = 1e-7  # in a whitened row
@@ -44,6 +44,16 @@ def find_separation(basis: Basis, lower: np.ndarray, upper: np.ndarray) -> Separ
         if (np.sign(change) * (np.abs(change) > _ZERO) == sides)[~(lower & upper)].all():
             moves = fewer
     return Separation(sides, informative, undefined, np.where(moves == 0, np.nan, np.copysign(np.inf, moves)))
+
+
+def find_ordinal_separation(x: np.ndarray, y: np.ndarray) -> Separation | None:
+    """Over the thresholds, then the columns of `x`. A row gains as the thresholds on either side of it move away."""
+    level, n_thresholds = y.astype(int), int(y.max())
+    below, above = np.flatnonzero(level < n_thresholds), np.flatnonzero(level > 0)
+    thresholds = np.concatenate([level[below], level[above] - 1])
+    gaps = np.column_stack([thresholds[:, None] == np.arange(n_thresholds), -x[np.concatenate([below, above])]])
+    upper = np.arange(len(gaps)) < len(below)
+    return find_separation(whiten(gaps, np.arange(gaps.shape[1]), None), ~upper, upper)
 
 
 def _analyse(x: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -1,5 +1,6 @@
 """Fits that go wrong in other software. Warnings are errors here, so each also asserts that there is none."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -8,7 +9,7 @@ from jax.scipy.stats import norm
 from scipy import optimize, stats
 
 import glmm_jax as gj
-from tests.formula.frames import assert_same_fit, clustered
+from tests.formula.frames import assert_same_fit, clustered, example
 
 LAPLACE = gj.Laplace()
 
@@ -82,6 +83,21 @@ def test_separation_of_the_reference_level_moves_every_contrast():
     assert (fit.coef["x"], fit.coef_se["x"]) == pytest.approx((rest.coef["x"], rest.coef_se["x"]), rel=1e-4)
 
 
+def test_ordinal_separation_between_middle_levels():
+    wine = example("wine").assign(rating=lambda f: np.where(f.temp == "warm", 3, 1) + f.rating % 2)
+    with pytest.warns(gj.FitWarning, match=r"no finite estimate of temp\[T.warm\], 2\|3, 3\|4\."):
+        fit = gj.glmm("rating ~ temp + contact + (1 | judge)", wine, "ordinal", method=LAPLACE)
+    binary = gj.glmm("rating %% 2 == 0 ~ temp + contact + (1 | judge)", wine, "binomial", method=LAPLACE)
+    assert fit.log_likelihood == pytest.approx(binary.log_likelihood, abs=1e-5)
+    assert fit.coef_se["contact[T.yes]"] == pytest.approx(binary.coef_se["contact[T.yes]"], rel=1e-3)
+
+
+def test_groups_that_never_vary_get_a_warning():
+    with pytest.warns(gj.FitWarning) as caught:
+        gj.glmm("y ~ x + (1 | g)", clustered().assign(y=lambda f: f.g % 2), "binomial", method=LAPLACE)
+    assert "nothing in the data bounds the variance" in str(caught[0].message)
+
+
 @pytest.mark.parametrize("shape", [0.5, 3, 30])
 def test_gamma_recovers_the_sd_in_any_units(shape):
     rng, frame = np.random.default_rng(1), clustered(groups=300)
@@ -131,10 +147,12 @@ def test_logistic_growth_with_a_random_asymptote_has_a_gaussian_likelihood():
     np.testing.assert_allclose(fit.standard_errors, np.sqrt(np.diag(np.linalg.inv(hessian) * -4e-6)), rtol=1e-3)
 
 
-def test_a_second_response_does_not_see_the_first():
+def test_a_second_response_does_not_see_the_first_but_reuses_its_code(caplog):
     gj.glmm("y ~ x + z + (x | g)", clustered(seed=1))
     frame = clustered(seed=2).assign(y=lambda f: 50 + 9 * f.y)
-    fit = gj.glmm("y ~ x + z + (x | g)", frame)
+    with jax.log_compiles():
+        fit = gj.glmm("y ~ x + z + (x | g)", frame)
+    assert "Compiling" not in caplog.text
     sd, (r,) = np.array(list(fit.params["sd"].values())), fit.params["correlation"].values()
     total = 0
     for _, rows in frame.groupby("g"):
@@ -159,6 +177,6 @@ def test_a_perfect_correlation_is_singular():
 
 def test_a_variance_that_the_residual_hides_is_unidentified():
     frame = pd.DataFrame({"y": clustered().y, "row": np.arange(300)})
-    with pytest.warns(gj.FitWarning, match="Not identified.*the SD of Intercept | row, sigma"):
+    with pytest.warns(gj.FitWarning, match=r"Not identified.*the SD of Intercept \| row, sigma"):
         fit = gj.glmm("y ~ 1 + (1 | row)", frame)
     assert fit.coef_se["Intercept"] == pytest.approx(frame.y.std(ddof=0) / np.sqrt(300), rel=1e-4)
