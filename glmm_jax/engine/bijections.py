@@ -45,8 +45,17 @@ def _saturate(free: Any, upper: float) -> Any:
     return namespace(free).clip(free, 0.95 * math.log(np.finfo(free.dtype).tiny), upper)
 
 
+def _largest_exponent(free: Any) -> float:
+    return 0.95 * math.log(np.finfo(free.dtype).max)
+
+
 def _exp(free: Any) -> Any:
-    return namespace(free).exp(_saturate(free, 0.95 * math.log(np.finfo(free.dtype).max)))
+    return namespace(free).exp(_saturate(free, _largest_exponent(free)))
+
+
+def _exp_log_jacobian(free: jax.Array) -> jax.Array:
+    """Past saturation a density stops falling, so the Jacobian must fall for it, or h would rise without bound."""
+    return jnp.sum(jnp.minimum(free, 2 * _largest_exponent(free) - free))
 
 
 def _sigmoid(free: Any) -> Any:
@@ -77,7 +86,7 @@ def _covariance_inverse(matrix: Any) -> Any:
 
 
 real = Bijection(lambda free: free, lambda value: value, lambda free: 0.0, "finite")
-positive = Bijection(_exp, lambda value: namespace(value).log(value), jnp.sum, "positive")
+positive = Bijection(_exp, lambda value: namespace(value).log(value), _exp_log_jacobian, "positive")
 unit_interval = Bijection(
     _sigmoid,
     lambda value: namespace(value).log(value / (1 - value)),

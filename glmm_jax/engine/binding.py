@@ -13,12 +13,12 @@ import numpy as np
 from glmm_jax.engine import tiling
 from glmm_jax.engine.curvature import Dense, Unrolled
 from glmm_jax.engine.data import GroupedData
-from glmm_jax.engine.derivatives import is_float
+from glmm_jax.engine.derivatives import is_float, replacing
 from glmm_jax.engine.integrand import Integrand, Parts
 from glmm_jax.engine.model import Model
 from glmm_jax.engine.program import Traced
 from glmm_jax.engine.status import IntegrationWarning
-from glmm_jax.engine.terms import Term, stage
+from glmm_jax.engine.terms import stage
 from glmm_jax.engine.tracing import MAX_UNROLLED, trace
 
 _NUMBERS_PER_ROW = 128  # what a tile may hold for each row of its budget in per-subject matrices and weights
@@ -45,7 +45,7 @@ class Problem:
 def bind(model: Model, params: Any, data: GroupedData) -> Problem:
     """Trace anew on every call, so that no closure's values go stale. Compiled code is found again by content."""
     check_arguments(model, data)
-    if data.dtype == np.float64 and not jax.config.jax_enable_x64:
+    if data.dtype == np.float64 and not jax.enable_x64.value:
         raise RuntimeError(
             'JAX is in 32-bit mode. Call jax.config.update("jax_enable_x64", True) first, '
             "or choose single precision with gj.group(..., dtype=jnp.float32)."
@@ -111,19 +111,14 @@ def check_arguments(model: Any, data: Any) -> None:
 
 def _separate(params: Any, dtype: np.dtype) -> tuple[list[Any], Callable[[list[Any]], Any]]:
     """The arrays and floats of `params` at the working precision, and a way to put them back among the rest."""
-    leaves, structure = jax.tree.flatten(params)
+    leaves = jax.tree.leaves(params)
 
     def promote(leaf: Any) -> Any:
         leaf = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
         return leaf.astype(dtype) if is_float(leaf) and leaf.dtype != dtype else leaf
 
     numeric = [k for k, leaf in enumerate(leaves) if is_numeric(leaf) and not isinstance(leaf, int)]
-
-    def rebuild(arrays: list[Any]) -> Any:
-        new = dict(zip(numeric, arrays, strict=True))
-        return structure.unflatten([new.get(k, leaf) for k, leaf in enumerate(leaves)])
-
-    return [promote(leaves[k]) for k in numeric], rebuild
+    return [promote(leaves[k]) for k in numeric], replacing(params, numeric)
 
 
 def is_numeric(leaf: Any) -> bool:
@@ -149,7 +144,6 @@ def call_scalar(function: Callable[..., Any], name: str, arguments: dict[str, An
 
 
 def _check_code(terms: Parts, inputs: Parts, dtype: np.dtype) -> None:
-    term: Term
     for name, term, values in zip(("log_density", "log_likelihood"), terms, inputs, strict=True):
         if "custom_vjp_call" in term.inner.primitives:
             raise TypeError(

@@ -9,6 +9,7 @@ import numpy as np
 
 from glmm_jax.engine.labels import LabelTable
 
+Array = jax.Array | np.ndarray  # NumPy only while data are being built or cut on the host
 SizeClasses = tuple[tuple[int, int], ...]
 
 
@@ -26,13 +27,13 @@ class GroupedData:
 
     rows: Any
     subjects: Any
-    weights: jax.Array
-    counts: jax.Array
-    starts: jax.Array
-    seeds: jax.Array
-    label_index: jax.Array
+    weights: Array
+    counts: Array
+    starts: Array
+    seeds: Array
+    label_index: Array
     # The layout: subjects from the largest to the smallest, and (room for rows, number of subjects) in that order.
-    by_size: jax.Array
+    by_size: Array
     size_classes: SizeClasses = field(metadata={"static": True})
     has_empty_subjects: bool = field(metadata={"static": True})
     label_table: LabelTable | None = field(metadata={"static": True})

@@ -25,20 +25,33 @@ def _guard_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[jax
     return guard(keep, x), jnp.where(keep, tangents[1], 0)
 
 
-def perturbed(primals: Any, tangents: Any) -> tuple[list[jax.Array], list[jax.Array], Callable[[list[jax.Array]], Any]]:
+def perturbed(primals: Any, tangents: Any) -> tuple[list[jax.Array], list[jax.Array], Callable[[list[Any]], Any]]:
     """The leaves that really move, their tangents, and a function that puts new values back in their places.
 
     Differentiating the rest would waste time, and could give 0 × inf, as for the square root of a time of zero.
     """
-    leaves, structure = jax.tree.flatten(primals)
-    dots = structure.flatten_up_to(tangents)
-    moving = [k for k, dot in enumerate(dots) if not isinstance(dot, SymbolicZero) and is_float(leaves[k])]
+    positions = moving_positions(tangents)
+    return picked(primals, positions), picked(tangents, positions), replacing(primals, positions)
 
-    def rebuild(values: list[jax.Array]) -> Any:
-        new = dict(zip(moving, values, strict=True))
-        return structure.unflatten([new.get(k, leaf) for k, leaf in enumerate(leaves)])
 
-    return [leaves[k] for k in moving], [dots[k] for k in moving], rebuild
+def moving_positions(tangents: Any) -> list[int]:
+    return [k for k, dot in enumerate(jax.tree.leaves(tangents)) if not isinstance(dot, SymbolicZero) and is_float(dot)]
+
+
+def picked(tree: Any, positions: list[int]) -> list[Any]:
+    leaves = jax.tree.leaves(tree)
+    return [leaves[k] for k in positions]
+
+
+def replacing(tree: Any, positions: list[int]) -> Callable[[list[Any]], Any]:
+    """A function from new values for the leaves at `positions` to the whole tree."""
+    leaves, structure = jax.tree.flatten(tree)
+
+    def rebuild(values: list[Any]) -> Any:
+        new = dict(zip(positions, values, strict=True))
+        return jax.tree.unflatten(structure, [new.get(k, leaf) for k, leaf in enumerate(leaves)])
+
+    return rebuild
 
 
 def in_one_pass(function: Callable[[Any], tuple[jax.Array, Any]]) -> Callable[[Any], tuple[jax.Array, Any]]:

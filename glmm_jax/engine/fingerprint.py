@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-# Custom derivative rules are stored as new closures on every trace; their name and primal code identify them.
+# Custom derivative rules are stored as new closures on every trace. Equal primal code has equal derivatives.
 _RULE_HOLDERS = ("custom_jvp_call", "custom_vjp_call")
 _JAXPRS = (core.Jaxpr, core.ClosedJaxpr)
 
@@ -15,6 +15,8 @@ _JAXPRS = (core.Jaxpr, core.ClosedJaxpr)
 def equation_key(equation: core.JaxprEqn) -> Hashable:
     params = equation.params
     if equation.primitive.name in _RULE_HOLDERS:
+        if params["num_consts"]:  # captured arrays are inputs of the primal code, but frozen into the rule
+            return object()
         params = {name: _rule_key(value) for name, value in params.items()}
     return equation.primitive, tuple((name, _key(value)) for name, value in sorted(params.items()))
 
@@ -40,7 +42,7 @@ def _rule_key(value: Any) -> Any:
 
 def _key(value: Any) -> Hashable:
     if isinstance(value, _JAXPRS):
-        return _jaxpr_key(getattr(value, "jaxpr", value)), _key(tuple(getattr(value, "consts", ())))
+        return _jaxpr_key(value), _key(tuple(getattr(value, "consts", ())))
     if isinstance(value, tuple | list):
         return tuple(map(_key, value))
     if isinstance(value, np.ndarray | jax.Array):
@@ -53,7 +55,8 @@ def _key(value: Any) -> Hashable:
     return value
 
 
-def _jaxpr_key(jaxpr: core.Jaxpr) -> Hashable:
+def _jaxpr_key(closed_or_open: Any) -> Hashable:
+    jaxpr = getattr(closed_or_open, "jaxpr", closed_or_open)
     numbers: dict[Any, int] = {}
 
     def name(atoms: Any) -> Hashable:

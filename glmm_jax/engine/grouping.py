@@ -45,11 +45,11 @@ def group(rows: Any, by: Any, *, subjects: Any = None, weights: Any = None, dtyp
         rows=rows,
         subjects=subjects,
         weights=_weights(weights, labels).astype(dtype),
-        counts=counts,  # type: ignore[arg-type]
+        counts=counts,
         starts=(np.cumsum(counts) - counts).astype(np.int32),
-        seeds=labelling.seeds(labels),  # type: ignore[arg-type]
-        label_index=np.arange(len(labels), dtype=np.int32),  # type: ignore[arg-type]
-        by_size=np.argsort(-counts, kind="stable").astype(np.int32),  # type: ignore[arg-type]
+        seeds=labelling.seeds(labels),
+        label_index=np.arange(len(labels), dtype=np.int32),
+        by_size=np.argsort(-counts, kind="stable").astype(np.int32),
         size_classes=size_classes(counts),
         has_empty_subjects=bool(counts.min() == 0),
         label_table=labelling.LabelTable(labels),
@@ -82,7 +82,7 @@ def _columns(tree: Any, argument: str, dtype: np.dtype, length: int, expected: s
 def _numbers(leaf: Any, name: str, dtype: np.dtype) -> Any:
     """Floats and integers at full width: JAX would compute on narrow ones in single precision, or overflow."""
     if isinstance(leaf, np.ma.MaskedArray):
-        leaf = leaf.astype(dtype).filled(np.nan)
+        leaf = np.ma.filled(leaf.astype(dtype), np.nan)
     array = leaf if isinstance(leaf, jax.core.Tracer) else np.asarray(leaf)
     if array.dtype.kind in "OUST":
         entries = [np.nan if labelling.is_missing(entry) else entry for entry in array.ravel().tolist()]
@@ -95,8 +95,12 @@ def _numbers(leaf: Any, name: str, dtype: np.dtype) -> Any:
             raise TypeError(f"{name} is not numeric: {error}. Code it as numbers or leave it out.") from None
     if array.dtype.kind in "Mmc":
         raise TypeError(f"{name} has dtype {array.dtype}. Convert it to real numbers or leave it out.")
-    kinds = {"b": np.dtype(bool), "i": np.dtype(f"i{dtype.itemsize}"), "u": np.dtype(f"i{dtype.itemsize}")}
-    return array.astype(kinds.get(array.dtype.kind, dtype), copy=False)
+    if array.dtype.kind not in "iu":
+        return array if array.dtype == bool else array.astype(dtype, copy=False)
+    integers = array.astype(f"i{dtype.itemsize}", copy=False)
+    if isinstance(array, np.ndarray) and integers is not array and (integers != array).any():
+        raise ValueError(f"{name} holds integers too large for {integers.dtype}. Convert it to floats.")
+    return integers
 
 
 def _keys(column: Any, argument: str) -> np.ndarray | None:

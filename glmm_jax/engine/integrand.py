@@ -55,7 +55,10 @@ class Integrand:
 
     def hoist(self, shared: Parts, fixed: Parts, tile: Tile, keep: jax.Array | None = None) -> Parts:
         """The inputs of the inner stages. Derivatives flow only through the subjects in `keep`."""
-        return Parts(*map(_hoist, self.terms, shared, fixed, (tile._replace(owner=None), tile), (keep, keep)))
+        keep_strips = _to_strips(tile, keep)
+        if keep is not None and self.has_empty_subjects:  # their strips hold another subject's row, which may be NaN
+            keep_strips &= tile.mask[0]
+        return Parts(*map(_hoist, self.terms, shared, fixed, (tile._replace(owner=None), tile), (keep, keep_strips)))
 
     def map_lanes(self, function: Callable[..., jax.Array], tile: Tile, per_subject: Any, values: Parts) -> Parts:
         """`function(x, per_subject)` for each value x that has lanes, with `per_subject` broadcast to match."""
@@ -64,10 +67,8 @@ class Integrand:
 
     def heights(self, tile: Tile, values: Parts, u: Vector) -> Parts:
         """The two terms of h."""
-
-        return Parts(
-            *(outputs[0] for outputs in self._evaluate(lambda term, inputs: (term.inner, inputs), tile, values, u))
-        )
+        (density,), (likelihood,) = self._evaluate(lambda term, inputs: (term.inner, inputs), tile, values, u)
+        return Parts(density, likelihood)
 
     def expand(self, tile: Tile, values: Parts, u: Vector) -> tuple[jax.Array, Vector, Any]:
         """h, its gradient and H = -∇²h."""
@@ -75,7 +76,7 @@ class Integrand:
         if isinstance(self.algebra, Dense):
 
             def slope(u: jax.Array) -> tuple[jax.Array, jax.Array]:
-                height, pull = jax.vjp(lambda u: sum(self.heights(tile, values, (u,))), u)
+                height, pull = jax.vjp(lambda u: jnp.add(*self.heights(tile, values, (u,))), u)
                 return pull(jnp.ones_like(height))[0], height
 
             def column(direction: jax.Array) -> Any:
@@ -96,7 +97,7 @@ class Integrand:
         self, choose: Callable[[Term, Values], tuple[Program, Values]], tile: Tile, values: Parts, u: Vector
     ) -> Parts:
         density, likelihood = self.terms
-        slots, u = tile.live.shape, materialise(tile, u)
+        u = materialise(tile, u)
         inputs = {**values.likelihood, **dict(zip(likelihood.effects, _to_strips(tile, u), strict=True))}
         if self.has_empty_subjects:  # their strips hold another subject's row
             inputs = _map_lanes(likelihood, _guarded, tile.mask[0], inputs)
@@ -107,9 +108,10 @@ class Integrand:
         else:
             totals = over_rows(program, inputs, tile.mask)
         if tile.owner is not None:
-            totals = [jax.ops.segment_sum(x, tile.owner, *slots, mode="promise_in_bounds") for x in totals]
+            totals = [jax.ops.segment_sum(x, tile.owner, len(tile.live), mode="promise_in_bounds") for x in totals]
         program, inputs = choose(density, {**values.density, **dict(zip(density.effects, u, strict=True))})
-        return Parts([jnp.broadcast_to(x, slots) for x in program.over_lanes(inputs)], materialise(tile, totals))
+        per_subject = [jnp.broadcast_to(x, tile.live.shape) for x in program.over_lanes(inputs)]
+        return Parts(per_subject, materialise(tile, totals))
 
 
 def _to_strips(tile: Tile, per_subject: Any) -> Any:
@@ -130,7 +132,6 @@ def _map_lanes(term: Term, function: Callable[..., jax.Array], per_lane: Any, va
 
 def _hoist(term: Term, shared: Values, fixed: Values, tile: Tile, keep: jax.Array | None) -> Values:
     lanes = tile.live.shape if tile.owner is None else tile.owner.shape
-    keep = _to_strips(tile, keep)
 
     def with_lanes(values: Values, nodes: Any) -> Values:
         bare = [node for node in nodes if node in values and not term.inner.depth(node, values[node])]

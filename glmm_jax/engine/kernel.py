@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
@@ -52,11 +53,10 @@ def find_peak(
 ) -> Peak:
     """`start` is `(slots, q)`. Where it is NaN, or h is not finite there, the search begins at `default_start`."""
     algebra = integrand.algebra
-    *frozen, start, default_start = lax.stop_gradient((shared, fixed, start, default_start))
-    fallback = jnp.broadcast_to(default_start, start.shape)
-    starts = [algebra.from_array(x.T) for x in (jnp.where(jnp.isfinite(start), start, fallback), fallback)]
-    expand = partial(integrand.expand, tile, integrand.hoist(*frozen, tile))
-    search = find_mode(expand, algebra, tile, *starts, max_steps)
+    start, fallback = lax.stop_gradient((start, jnp.broadcast_to(default_start, start.shape)))
+    start, fallback = _off_zero(jnp.where(jnp.isfinite(start), start, fallback)), _off_zero(fallback)
+    expand = partial(integrand.expand, tile, integrand.hoist(lax.stop_gradient(shared), lax.stop_gradient(fixed), tile))
+    search = find_mode(expand, algebra, tile, algebra.from_array(start.T), algebra.from_array(fallback.T), max_steps)
     search = jax.tree.map(lambda x: checkpoint_name(x, SAVED), search)
 
     found = search.status == Status.OK
@@ -67,9 +67,17 @@ def find_peak(
     # At a true mode the last, tiny step leaves the curvature as it was.
     regular = factor.definite & (jnp.abs(factor.volume / search.volume - 1) < 0.05 / algebra.size)
     status = jnp.where(found & ~(regular & jnp.isfinite(height)), int(Status.NOT_POSITIVE_DEFINITE), search.status)
-    at_start = jnp.where(height == jnp.inf, int(Status.INFINITE_DENSITY), int(Status.NAN_DENSITY))
-    status = jnp.where((status == Status.ZERO_AT_START) & (height != -jnp.inf), at_start, status).astype(jnp.int32)
     return Peak(Frame(values, mode, factor.root), height, factor.log_det, status)
+
+
+def _off_zero(start: jax.Array) -> jax.Array:
+    """Move zeros by a negligible amount, different for each effect.
+
+    Smooth functions are often written with `abs` and `max`, as NumPyro's Bernoulli is, and then have wrong derivatives
+    at exactly 0. A search that began there could stop at once.
+    """
+    nudge = (np.finfo(start.dtype).eps ** 2 * np.exp(np.sin(np.arange(start.shape[1])))).astype(start.dtype)
+    return jnp.where(jnp.abs(start) < nudge, nudge, start)
 
 
 def rule_frame(integrand: Integrand, peak: Peak, points: Points) -> tuple[Frame, jax.Array]:

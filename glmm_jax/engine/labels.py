@@ -65,7 +65,9 @@ def _refuse_missing(missing: np.ndarray, argument: str) -> None:
 
 def positions(labels: np.ndarray, keys: np.ndarray, argument: str) -> np.ndarray:
     """Where each of `labels` stands in `keys`."""
-    place = {key: k for k, key in enumerate(keys.astype(labels.dtype) if keys.dtype.kind == "M" else keys)}
+    if {labels.dtype.kind, keys.dtype.kind} in ({"M"}, {"M", "O"}):  # equal dates hash alike only in one unit
+        labels, keys = np.split(np.concatenate([labels.astype("M8"), keys.astype("M8")]), [len(labels)])
+    place = {key: k for k, key in enumerate(keys)}
     if len(place) < len(keys):
         distinct, codes = encode(keys, argument)
         raise ValueError(f"{argument} has more than one entry for {name_subjects(distinct[np.bincount(codes) > 1])}.")
@@ -80,9 +82,11 @@ def positions(labels: np.ndarray, keys: np.ndarray, argument: str) -> np.ndarray
 
 def seeds(labels: np.ndarray) -> np.ndarray:
     """32 bits that depend on each label alone, so that a subject's draws do not depend on its neighbours."""
-    if labels.dtype.kind in "iub" or (
-        labels.dtype.kind == "f" and (np.abs(labels) < 2**62).all() and not (labels % 1).any()
-    ):
+    if labels.dtype.kind == "f":  # 3.0 is the same label as 3; other floats go by their bits
+        is_whole = (np.abs(labels) < 2.0**62) & (np.floor(labels) == labels)
+        bits = labels.astype(np.float64).view(np.int64)
+        labels = np.where(is_whole, np.where(is_whole, labels, 0).astype(np.int64), bits)
+    if labels.dtype.kind in "iub":
         whole = labels.astype(np.int64)
         return (whole ^ ((whole >> 32) * 0x9E3779B1)).astype(np.uint32)
     return np.array([zlib.crc32(str(label).encode(errors="replace")) for label in labels.tolist()], np.uint32)

@@ -93,6 +93,8 @@ def log_integral(
 
     The result is that of `integrate` without the axis over subjects, and is differentiable in whatever `h` captures.
     """
+    if is_concrete(start) and not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(start)):
+        raise ValueError("start must be finite: it is where the search for the mode begins.")
     model = Model(lambda _, b, row: call_scalar(h, "h", {"b": b}), lambda _, b: 0.0, start, support=support)
     data = group(np.zeros(1), by=np.zeros(1, int))
     result = jax.tree.map(lambda x: x[0], _integrate(*prepare(model, None, data, method, None)))

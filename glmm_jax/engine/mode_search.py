@@ -20,12 +20,12 @@ Expansion = Callable[[Vector], tuple[jax.Array, Vector, Any]]
 class Search(NamedTuple):
     mode: Vector
     volume: jax.Array  # as in `Ascent`, one step before `mode`
-    status: jax.Array  # ZERO_AT_START stands for any start at which h or its derivatives are not finite
+    status: jax.Array
 
 
 class _State(NamedTuple):
     point: Vector
-    height: jax.Array  # -inf until a point has been accepted
+    height: jax.Array  # until a point is accepted, what was wrong with the start: -inf, +inf or NaN
     ascent: Ascent
     length: jax.Array  # the multiple of the ascent to try next; 0 once finished
     steps: jax.Array
@@ -54,11 +54,11 @@ def find_mode(
         trial = materialise(tile, advance(state.point, state.length, old.step))
         height, gradient, curvature = expand(trial)
         new = materialise(tile, algebra.ascent(gradient, curvature))
-        running, started = state.length > 0, state.height > -jnp.inf
+        running, started = state.length > 0, jnp.isfinite(state.height)
         gain, predicted = height - state.height, state.length * old.slope
         # Near the mode rounding hides the gain in h, but not the collapse of the decrement.
         collapsed = (new.volume > 0) & (old.slope < 1) & (16 * new.slope < old.slope) & (gain > -1)
-        accept = running & jnp.isfinite(height + new.slope) & ((gain > 1e-4 * predicted) | collapsed)
+        accept = running & jnp.isfinite(height + new.slope) & (~started | (gain > 1e-4 * predicted) | collapsed)
         accept = materialise(tile, accept.astype(dtype)) > 0
 
         # Without a true mode (h = -b⁴, or -exp(b)) the decrement vanishes too, but the curvature never settles.
@@ -75,7 +75,7 @@ def find_mode(
         shorter = state.length * jnp.where(parabola > 0.1, jnp.minimum(parabola, 0.5), 0.1)
         return _State(
             select(accept, trial, select(started, state.point, fallback)),
-            jnp.where(accept, height, state.height),
+            jnp.where(accept, height, jnp.where(started, state.height, jnp.where(jnp.isinf(height), height, jnp.nan))),
             select(accept, new, old),
             jnp.where(accept, jnp.where(converged, 0, longer), jnp.where(stalled, 0, shorter)),
             state.steps + 1,
@@ -87,6 +87,8 @@ def find_mode(
     state = lax.while_loop(lambda s: (s.length.max() > 0) & (s.steps < max_steps), try_step, state)
     finished, definite = state.length == 0, state.ascent.volume > 0
     status = jnp.where(finished & ~definite, int(Status.NOT_POSITIVE_DEFINITE), int(Status.NOT_CONVERGED))
-    status = jnp.where(state.height > -jnp.inf, status, int(Status.ZERO_AT_START))
+    status = jnp.where(state.height == -jnp.inf, int(Status.ZERO_AT_START), status)
+    status = jnp.where(state.height == jnp.inf, int(Status.INFINITE_DENSITY), status)
+    status = jnp.where(jnp.isnan(state.height), int(Status.NAN_DENSITY), status)
     status = jnp.where(finished & at_noise(state.ascent), int(Status.OK), status).astype(jnp.int32)
     return Search(advance(state.point, zeros + 1, state.ascent.step), state.ascent.volume, status)

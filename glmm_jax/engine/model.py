@@ -94,7 +94,8 @@ class Coordinates:
     """The map between the user's pytree `b` and the flat unconstrained vector `u`."""
 
     def __init__(self, effects: Any, support: Any) -> None:
-        leaves, self._structure = jax.tree.flatten(effects)
+        leaves = jax.tree.leaves(effects)
+        self._structure: Any = jax.tree.structure(effects)
         self._bijections = bijections_for(support, effects, "support")
         self._shapes = [np.shape(leaf) for leaf in leaves]
         if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):

@@ -16,6 +16,7 @@ from glmm_jax.engine.data import GroupedData
 from glmm_jax.engine.derivatives import lanewise, select
 from glmm_jax.engine.integrand import Integrand
 from glmm_jax.engine.kernel import Peak, blank_unless, integrate_peak, rule_frame
+from glmm_jax.engine.loops import sealed
 from glmm_jax.engine.marginal import prepare, report
 from glmm_jax.engine.model import Model
 from glmm_jax.engine.points import Draws, Points
@@ -49,7 +50,7 @@ class Posterior:
     status: jax.Array
     _problem: Problem = field(repr=False)
     _data: GroupedData = field(repr=False)
-    _modes: jax.Array = field(repr=False)
+    _modes: jax.Array = field(repr=False)  # NaN for a failed subject
     _points: Points = field(repr=False)
     _method: Rule = field(repr=False)
 
@@ -124,6 +125,7 @@ def _average(integrand: Integrand, tile: Tile, peak: Peak, points: Points, f: An
         return weight, jax.tree.map(lambda x: lanewise(weight, x) * x, f(integrand.algebra.to_array(u).T))
 
     @jax.checkpoint
+    @sealed
     def chunk(k: jax.Array) -> Any:
         return jax.tree.map(lambda x: x.sum(0), jax.vmap(term)(k))
 
@@ -155,12 +157,14 @@ def _moments(problem: Problem, data: GroupedData, start: Any, points: Points, no
         else:
             (shift, second), status = _average(integrand, tile, peak, points, offsets, normal)
         moments = centre + shift, second - shift[:, :, None] * shift[:, None, :]
-        return *blank_unless(has_value(status), moments), status, blank_unless(has_value(status), mode)
+        return blank_unless(has_value(status), (*moments, mode)), status
 
-    mean, covariance, status, modes = sweep(problem, data, start, finish)
+    (mean, covariance, modes), status = sweep(problem, data, start, finish)
     leaves, structure = jax.tree.flatten(jax.eval_shape(problem.to_effects, problem.default_start))
     parts = jnp.split(mean, np.cumsum([leaf.size for leaf in leaves])[:-1], axis=1)
-    mean = structure.unflatten([part.reshape(-1, *leaf.shape) for part, leaf in zip(parts, leaves, strict=True)])
+    mean = jax.tree.unflatten(
+        structure, [part.reshape(-1, *leaf.shape) for part, leaf in zip(parts, leaves, strict=True)]
+    )
     return mean, covariance, status, modes
 
 
@@ -195,7 +199,7 @@ def _sample(
             (u, _), _ = lax.scan(step, start, number * length + jnp.arange(length, dtype=jnp.int32))
             return integrand.algebra.to_array(u)
 
-        draws = lax.map(chain, jnp.arange(n, dtype=jnp.int32), batch_size=8).transpose(2, 0, 1)
-        return blank_unless(peak.status == Status.OK, draws)
+        return lax.map(chain, jnp.arange(n, dtype=jnp.int32), batch_size=8).transpose(2, 0, 1)
 
-    return jax.vmap(jax.vmap(problem.to_effects), in_axes=1)(sweep(problem, data, modes, finish))
+    draws = blank_unless(jnp.isfinite(modes).all(1), sweep(problem, data, modes, finish))
+    return jax.vmap(jax.vmap(problem.to_effects), in_axes=1)(draws)

@@ -92,9 +92,9 @@ class Program:
         return value.ndim - len(self.types[node].shape)
 
     def over_lanes(self, values: Mapping[Node, jax.Array]) -> list[jax.Array]:
-        """Run on values shaped `(*own)`, `(lanes, *own)` or `(rows, lanes, *own)`. Each output is as deep as it must be.
+        """Run on values shaped `(*own)`, `(lanes, *own)` or `(rows, lanes, *own)`.
 
-        Lanes are mapped innermost, so that scalars become arrays with the long axis last.
+        Each output is as deep as it must be. Lanes are mapped innermost, so that the long axis comes last.
         """
         values = {node: values[node] for node in self.inputs}
         run: Callable[[Values], list[jax.Array]] = self.__call__

@@ -20,6 +20,7 @@ from glmm_jax.engine.binding import call_scalar
 from glmm_jax.engine.tracing import trace
 
 _SCORE_RANGE = 4.56  # covers every uniform number that is made
+_MAX_DF = 10**6  # beyond this the quantiles and the normalising constant lose digits
 
 
 def _check_positive(name: str, value: Any) -> None:
@@ -37,8 +38,8 @@ class StudentT:
 
     def __post_init__(self) -> None:
         _check_positive("scale", self.scale)
-        if not self.df >= 1:
-            raise ValueError(f"df must be at least 1, not {self.df!r}.")
+        if not (1 <= self.df <= _MAX_DF or self.df == math.inf):
+            raise ValueError(f"df must be from 1 to {_MAX_DF:,}, or infinite as in gj.Gaussian(), not {self.df!r}.")
 
     def uniforms(self, size: int) -> int:
         return size + 1
@@ -128,14 +129,15 @@ def _over_lanes(draw: Any, uniforms: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 def _score(uniforms: jax.Array) -> jax.Array:
     """±√(-log 4u(1 - u)), scaled into (-1, 1). Quantile functions are smooth in it all the way into the tails."""
-    size = jnp.sqrt(-fast_math.log(jnp.minimum(4 * uniforms * (1 - uniforms), 1 - 2.0**-52))) / _SCORE_RANGE
+    product = jnp.minimum(4 * uniforms * (1 - uniforms), 1 - jnp.finfo(uniforms.dtype).eps)  # a score is never 0
+    size = jnp.sqrt(-fast_math.log(product)) / _SCORE_RANGE
     return jnp.where(uniforms < 0.5, -size, size)
 
 
 def _series(quantile: Callable[[np.ndarray, np.ndarray], np.ndarray], degree: int, even: bool) -> np.ndarray:
     """A polynomial for `quantile(tail probability, score)` in the score, or in 2|score| - 1 if the function is even."""
 
-    def at(x: np.ndarray) -> np.ndarray:
+    def at(x: Any) -> Any:
         score = (x + 1) / 2 if even else x
         product = np.exp(-((_SCORE_RANGE * score) ** 2))
         return quantile(product / 2 / (1 + np.sqrt(1 - product)), score)
@@ -145,9 +147,10 @@ def _series(quantile: Callable[[np.ndarray, np.ndarray], np.ndarray], degree: in
 
 @lru_cache(maxsize=64)
 def _quantile_series(df: float, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """Polynomials for log |z| and for a normal deviate over its score, which shift log L by under 1e-7.
+    """Polynomials for log |z| and for a normal deviate over its score.
 
-    JAX has no beta or gamma quantiles, and iterating for them would cost more than h does.
+    JAX has no beta or gamma quantiles, and iterating for them would cost more than h does. The polynomials' error
+    shifts the log L of a normal h by under 3e-7 from 4 degrees of freedom up, and by under 1e-5 down to 1.
     """
     from scipy import special
 

@@ -14,9 +14,10 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 from glmm_jax.engine.curvature import Vector
-from glmm_jax.engine.derivatives import lanewise, perturbed, zero_tangent
+from glmm_jax.engine.derivatives import lanewise, moving_positions, picked, replacing, zero_tangent
 from glmm_jax.engine.integrand import Integrand, Parts
 from glmm_jax.engine.log_weights import safe_shift
+from glmm_jax.engine.loops import opaque
 from glmm_jax.engine.points import REPLICATES, Draws, Points
 from glmm_jax.engine.status import Status
 from glmm_jax.engine.tiling import Tile, materialise, rows_per_tile
@@ -42,7 +43,7 @@ class Sums(NamedTuple):
     severity: jax.Array
     squares: jax.Array | None  # this and the rest only under sampling
     replicates: jax.Array | None
-    tail: jax.Array | None  # the largest log weight among the points k mod 1024
+    tail: jax.Array | None  # the largest log weight in each of 1,024 runs of consecutive points
 
     @property
     def status(self) -> jax.Array:
@@ -58,7 +59,6 @@ def place(integrand: Integrand, frame: Frame, z: jax.Array) -> Vector:
 
 def chunk_size(tile: Tile, points: Points) -> int:
     """A power of two that brings a small tile up to the usual amount of work."""
-
     wanted = min(max(rows_per_tile() // tile.mask.size, 1), points.static_count or 16, 256)
     return 1 << (wanted.bit_length() - 1)
 
@@ -74,16 +74,40 @@ def fold(tile: Tile, points: Points, visit: Callable[[Any, jax.Array], Any], sta
     return lax.fori_loop(0, (count + size - 1) // size, step, state)
 
 
-def _accumulate(
+def _with_largest(tail: jax.Array, points: Points, first: jax.Array, log_weights: jax.Array) -> jax.Array:
+    """Note a chunk's weights. A run of Sobol points is spread evenly, so the largest weights seldom share one."""
+    assert points.static_count is not None
+    run = 1 << ((points.static_count - 1) // _TAIL_BINS).bit_length()
+    largest = log_weights.reshape(-1, min(run, len(log_weights)), log_weights.shape[1]).max(1)
+    largest = jnp.maximum(lax.dynamic_slice_in_dim(tail, first // run, len(largest)), largest)
+    return lax.dynamic_update_slice_in_dim(tail, largest, first // run, 0)
+
+
+def _per_lane(
     integrand: Integrand,
-    with_tail: bool,
     tile: Tile,
-    points: Points,
-    prior_at_mode: jax.Array,
-    moving: list[jax.Array],
-    rebuild: Callable[[list[jax.Array]], Frame],
-    per_lane: Callable[..., list[jax.Array]],
+    frame: Frame,
+    positions: list[int],
+    function: Callable[..., jax.Array],
+    per_subject: jax.Array,
+    leaves: list[jax.Array],
+) -> list[jax.Array]:
+    """`function(leaf, per_subject)` for `leaves` shaped like the frame's at `positions`, matching lanes to subjects."""
+    values, *geometry = replacing(frame, positions)(leaves)
+    geometry = jax.tree.map(lambda x: function(x, lanewise(per_subject, x)), geometry)
+    return picked(Frame(integrand.map_lanes(function, tile, per_subject, values), *geometry), positions)
+
+
+def _accumulate(
+    integrand: Integrand, with_tail: bool, positions: list[int], arguments: tuple[Tile, Points, jax.Array, Frame]
 ) -> tuple[Sums, list[jax.Array]]:
+    """The sums, and Σ_k w_k ∂h_k in the frame's leaves at `positions`."""
+    tile, points, prior_at_mode, frame = arguments
+    moving, rebuild = picked(frame, positions), replacing(frame, positions)
+
+    def per_lane(function: Callable[..., jax.Array], per_subject: jax.Array, leaves: Any) -> list[jax.Array]:
+        return _per_lane(integrand, tile, frame, positions, function, per_subject, leaves) if positions else []
+
     def evaluate(k: jax.Array) -> tuple[jax.Array, jax.Array, list[jax.Array]]:
         z, log_weight = points.point(k, tile)
 
@@ -124,16 +148,14 @@ def _accumulate(
             total=decay * sums.total + weights.sum(0),
             severity=jnp.maximum(sums.severity, severity.max(0)),
         )
-        if sums.replicates is not None:
+        if sums.squares is not None and sums.replicates is not None:
             member = (k % REPLICATES == jnp.arange(REPLICATES)[:, None])[..., None]
             sums = sums._replace(
                 squares=decay**2 * sums.squares + (weights**2).sum(0),
                 replicates=decay * sums.replicates + jnp.where(member, weights, 0).sum(1),
             )
         if sums.tail is not None:
-            first = k[0] % len(sums.tail)
-            higher = jnp.maximum(lax.dynamic_slice_in_dim(sums.tail, first, len(k)), lax.stop_gradient(log_weights))
-            sums = sums._replace(tail=lax.dynamic_update_slice_in_dim(sums.tail, higher, first, 0))
+            sums = sums._replace(tail=_with_largest(sums.tail, points, k[0], lax.stop_gradient(log_weights)))
         return sums, partials
 
     zeros, sampled = jnp.zeros_like(prior_at_mode), isinstance(points, Draws)
@@ -157,26 +179,15 @@ def reduce_points(
     integrand: Integrand, with_tail: bool, tile: Tile, points: Points, prior_at_mode: jax.Array, frame: Frame
 ) -> tuple[jax.Array, Sums]:
     """The log of the weighted sum, differentiable in `frame`, and the sums behind it."""
-    sums, _ = _accumulate(integrand, with_tail, tile, points, prior_at_mode, [], lambda _: frame, lambda *_: [])
+    sums, _ = _accumulate(integrand, with_tail, [], (tile, points, prior_at_mode, frame))
     return _log_total(sums), sums
 
 
 def _rule(integrand: Integrand, with_tail: bool, primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> Any:
-    tile, points, prior_at_mode, frame = primals
-    moving, dots, rebuild = perturbed(frame, tangents[3])
-    places = jax.tree.leaves(rebuild(list(range(len(moving)))))  # type: ignore[arg-type]
-
-    def moving_leaves(tree: Frame) -> list[jax.Array]:
-        return [leaf for leaf, index in zip(jax.tree.leaves(tree), places, strict=True) if isinstance(index, int)]
-
-    def per_lane(
-        function: Callable[..., jax.Array], per_subject: jax.Array, leaves: list[jax.Array]
-    ) -> list[jax.Array]:
-        values, *geometry = rebuild(leaves)
-        geometry = jax.tree.map(lambda x: function(x, lanewise(per_subject, x)), geometry)
-        return moving_leaves(Frame(integrand.map_lanes(function, tile, per_subject, values), *geometry))
-
-    sums, partials = _accumulate(integrand, with_tail, tile, points, prior_at_mode, moving, rebuild, per_lane)
+    tile, _, _, frame = primals
+    positions = moving_positions(tangents[3])
+    per_lane = partial(_per_lane, integrand, tile, frame, positions)
+    sums, partials = opaque(lambda arguments: _accumulate(integrand, with_tail, positions, arguments))(tuple(primals))
     partials = per_lane(jnp.divide, jnp.where(sums.total > 0, sums.total, 1), partials)
     log_total, sums, partials = jax.tree.map(lambda x: checkpoint_name(x, SAVED), (_log_total(sums), sums, partials))
 
@@ -184,7 +195,7 @@ def _rule(integrand: Integrand, with_tail: bool, primals: tuple[Any, ...], tange
     def spread(per_subject: jax.Array) -> list[jax.Array]:
         return per_lane(jnp.multiply, per_subject, partials)
 
-    (change,) = jax.linear_transpose(spread, log_total)(dots)
+    (change,) = jax.linear_transpose(spread, log_total)(picked(tangents[3], positions))
     return (log_total, sums), (change, jax.tree.map(zero_tangent, sums))
 
 

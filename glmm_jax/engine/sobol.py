@@ -26,8 +26,14 @@ def directions(dimensions: int, bits: int) -> np.ndarray:
 
 
 def streams(key: jax.Array, seeds: jax.Array, dimensions: int) -> jax.Array:
-    """A random word for each dimension and subject."""
-    return _mix(_mix(seeds ^ key[0]) ^ _mix(key[-1] + np.arange(dimensions, dtype=np.uint32))[:, None])
+    """A random word for each dimension and subject.
+
+    Keys, labels and dimensions are all small numbers as a rule. Hashing the key first keeps one from standing in for
+    another, which would give two subjects or two keys the same words.
+    """
+    of_subjects = _mix(_mix(key[-1] + np.uint32(0x9E3779B9)) ^ key[0])
+    of_dimensions = _mix(of_subjects ^ key[-1]) + np.arange(dimensions, dtype=np.uint32)
+    return _mix(_mix(seeds ^ of_subjects) ^ _mix(of_dimensions)[:, None])
 
 
 def scrambled(table: jax.Array, words: jax.Array, replicate: jax.Array, index: jax.Array) -> jax.Array:

@@ -12,6 +12,7 @@ from glmm_jax.engine.data import GroupedData, take
 from glmm_jax.engine.derivatives import in_one_pass
 from glmm_jax.engine.integrand import Integrand, Parts
 from glmm_jax.engine.kernel import Peak, find_peak, integrate_peak
+from glmm_jax.engine.loops import sealed
 from glmm_jax.engine.points import Points
 from glmm_jax.engine.reduction import SAVED
 from glmm_jax.engine.tiling import Placement, Tile, cut
@@ -23,30 +24,30 @@ _MAX_ONE_PASS = 2**22  # numbers in all the tiles' gradients together
 
 def sweep(problem: Problem, data: GroupedData, start: jax.Array | None, finish: Finish) -> Any:
     """`finish` returns arrays with slots first; the result has subjects first, in the order of the labels."""
-    results = []
-    for piece in problem.pieces:
-        load, peak = _steps(problem, piece, data, start)
 
-        def one_tile(placement: Placement, load: Any = load, peak: Any = peak, piece: Piece = piece) -> Any:
+    def run(piece: Piece) -> Any:
+        load = _loader(problem, piece, data, start)
+
+        def one_tile(placement: Placement) -> Any:
             loaded = load(placement)
-            return finish(piece.integrand, loaded.tile, peak(loaded))
+            return finish(piece.integrand, loaded.tile, find_peak(piece.integrand, *loaded))
 
-        results.append(jax.lax.map(_checkpointed(one_tile), piece.block.placements))
-    return _by_subject(problem, data, results)
+        return jax.lax.map(_checkpointed(sealed(one_tile, piece.inputs, data.rows)), piece.block.placements)
+
+    return _by_subject(problem, data, [run(piece) for piece in problem.pieces])
 
 
 def total(problem: Problem, data: GroupedData, start: jax.Array | None, points: Points | None) -> Any:
     """The weighted sum of the log likelihoods, and each subject's status. Subjects of weight zero do not count."""
 
     def run(piece: Piece) -> Any:
-        load, peak = _steps(problem, piece, data, start)
+        load = _loader(problem, piece, data, start)
 
         def tile_total(arguments: tuple[_Loaded, jax.Array, Points | None]) -> tuple[jax.Array, jax.Array]:
             loaded, weights, points = arguments
-            out = integrate_peak(piece.integrand, loaded.tile, peak(loaded), points)
-            return (weights * jnp.where(weights > 0, out.log_likelihood, 0)).sum(), jnp.where(
-                weights > 0, out.status, 0
-            )
+            out = integrate_peak(piece.integrand, loaded.tile, find_peak(piece.integrand, *loaded), points)
+            counts = weights > 0
+            return (weights * jnp.where(counts, out.log_likelihood, 0)).sum(), jnp.where(counts, out.status, 0)
 
         small = piece.block.n_tiles * sum(term.size(term.varying) for term in piece.integrand.terms) <= _MAX_ONE_PASS
 
@@ -55,7 +56,8 @@ def total(problem: Problem, data: GroupedData, start: jax.Array | None, points: 
             weights = jnp.where(loaded.tile.live, take(data.weights, loaded.tile.subject), 0)
             return (in_one_pass(tile_total) if small else tile_total)((loaded, weights, points))
 
-        return jax.lax.map(one_tile if small else _checkpointed(one_tile), piece.block.placements)
+        body = sealed(one_tile, piece.inputs, data.rows)
+        return jax.lax.map(body if small else _checkpointed(body), piece.block.placements)
 
     totals, status = zip(*map(run, problem.pieces), strict=True)
     return sum(part.sum() for part in totals), _by_subject(problem, data, status)
@@ -71,7 +73,9 @@ class _Loaded(NamedTuple):
     default_start: jax.Array
 
 
-def _steps(problem: Problem, piece: Piece, data: GroupedData, start: jax.Array | None) -> Any:
+def _loader(
+    problem: Problem, piece: Piece, data: GroupedData, start: jax.Array | None
+) -> Callable[[Placement], _Loaded]:
     integrand, shared, default = piece.integrand, piece.integrand.shared(piece.inputs), problem.default_start
 
     def load(placement: Placement) -> _Loaded:
@@ -84,7 +88,7 @@ def _steps(problem: Problem, piece: Piece, data: GroupedData, start: jax.Array |
         )
         return _Loaded(shared, fixed, tile, *jax.lax.stop_gradient((begin, default)))
 
-    return load, lambda loaded: find_peak(integrand, *loaded)
+    return load
 
 
 def _checkpointed(one_tile: Callable[[Placement], Any]) -> Callable[[Placement], Any]:

@@ -134,7 +134,7 @@ def _balance(loads: np.ndarray, n_tiles: int) -> np.ndarray:
     tile, filled, done = np.empty(len(loads), int), np.zeros(n_tiles, int), 0
     while done < len(loads):
         emptiest = np.argsort(filled, kind="stable")
-        n = min(np.count_nonzero(filled < filled.min() + loads[done]) or n_tiles, len(loads) - done)
+        n = min(int(np.count_nonzero(filled < filled.min() + loads[done])) or n_tiles, len(loads) - done)
         tile[done : done + n] = emptiest[:n]
         filled[emptiest[:n]] += loads[done : done + n]
         done += n

@@ -60,6 +60,10 @@ def _with_fast_math(operation: Operation, equation: core.JaxprEqn) -> Operation:
     return replace(operation, key=key, apply=wrapped)
 
 
+def _avals(atoms: Sequence[Any]) -> list[Any]:
+    return [atom.aval for atom in atoms]
+
+
 class _Builder:
     def __init__(self) -> None:
         self.types: list[jax.ShapeDtypeStruct] = []
@@ -105,7 +109,7 @@ class _Builder:
         return node
 
     def equation(self, equation: core.JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
-        name, avals = equation.primitive.name, [variable.aval for variable in equation.outvars]
+        name, avals = equation.primitive.name, _avals(equation.outvars)
         if name == "jit":
             return self.inline(equation.params["jaxpr"], inputs)
         if not self._can_unroll(equation, inputs):
@@ -118,7 +122,7 @@ class _Builder:
         return [np.asarray(result) for result in (results if equation.primitive.multiple_results else [results])]
 
     def _can_unroll(self, equation: core.JaxprEqn, inputs: list[Value]) -> bool:
-        name, avals = equation.primitive.name, [atom.aval for atom in (*equation.invars, *equation.outvars)]
+        name, avals = equation.primitive.name, _avals([*equation.invars, *equation.outvars])
         return (
             (name in unrolling.ELEMENTWISE or (name in unrolling.RULES and len({a.dtype for a in avals}) == 1))
             and any(not self.unrolled.isdisjoint(np.ravel(value).tolist()) for value in inputs)
