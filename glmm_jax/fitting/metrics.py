@@ -80,11 +80,15 @@ class DenseMetric(Metric):
 
     def step(self, point: Point) -> np.ndarray:
         """The quasi-Newton step. A parameter that would go too far is damped alone, so the others keep their pace."""
-        reach, damped = self.reach(point.theta), self.information.copy()
+        reach = self.reach(point.theta)
+        # One that has ceased to matter stays where it is: remembered couplings would push it on until it overflows.
+        moving = np.abs(point.gradient) * reach > 1e-12
+        reach, gradient, damped = reach[moving], point.gradient[moving], self.information[np.ix_(moving, moving)]
+        step = np.zeros(len(moving))
         for _ in range(4):
             root = inverse_root(damped)
-            step = root @ (root.T @ point.gradient)
-            excess = np.abs(step) / reach
+            step[moving] = root @ (root.T @ gradient)
+            excess = np.abs(step[moving]) / reach
             if excess.max(initial=0) <= 1:
                 break
             worst = excess.argmax()
