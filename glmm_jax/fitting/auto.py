@@ -52,10 +52,13 @@ class Ladder:
         self._value_tolerance = auto.tolerance / 2 * max(objective.weights.sum() / 1000, 1)
         self._changes: dict[Rule, float] = {}
         self.error, self.stopped_short = np.nan, False
+        self._easily_confirmed: Point | None = None
         self.failed: Point | None = None  # a finer rule that could not be computed
 
     def climb(self, point: Point, metric: Metric) -> Point:
         """The same θ under the lowest rule, from the present one up, that the next one confirms."""
+        if self._still_confirmed(point):
+            return point
         self.error, self.stopped_short, self.failed = np.nan, False, None
         if self._size > _MAX_GRID_EFFECTS and point.rule == self.first_rule and self._is_gaussian(point, metric):
             return point
@@ -66,6 +69,8 @@ class Ladder:
                 return point
             settled, self.error = self._compare(point, finer, metric)
             if settled:
+                easily = self.error < self._value_tolerance / 2 and not self._moves_estimates(point, finer, metric, 0.5)
+                self._easily_confirmed = point if easily else None
                 return point
             point = self._try_sinh(point, finer) or finer
         # The last change belongs to the rule before; it bounds this one's error only loosely.
@@ -73,6 +78,13 @@ class Ladder:
         if isinstance(point.rule, Importance):
             self.error = sampling_error(point, self._objective.weights)
         return point
+
+    def _still_confirmed(self, point: Point) -> bool:
+        """A rule's error changes slowly with θ, so one with room to spare needs no second, costly check nearby."""
+        earlier = self._easily_confirmed
+        if earlier is None or earlier.rule != point.rule:
+            return False
+        return abs(point.value - earlier.value) < 0.005 * self._objective.weights.sum()
 
     def widen(self, point: Point) -> Point:
         """Move to a rule that reaches distant modes, where one is affordable."""
@@ -101,10 +113,10 @@ class Ladder:
     def _change(self, point: Point, finer: Point) -> np.ndarray:
         return self._objective.weights * (finer.per_subject("log_likelihood") - point.per_subject("log_likelihood"))
 
-    def _moves_estimates(self, point: Point, finer: Point, metric: Metric) -> bool:
+    def _moves_estimates(self, point: Point, finer: Point, metric: Metric, share: float = 1) -> bool:
         """√(ΔgᵀB⁻¹Δg) bounds the shift, in standard errors, of every parameter and function of them."""
         change = finer.gradient - point.gradient
-        return bool(change @ metric.solve(change) > self._auto.tolerance**2)
+        return bool(change @ metric.solve(change) > (share * self._auto.tolerance) ** 2)
 
     def _compare(self, point: Point, finer: Point, metric: Metric) -> tuple[bool, float]:
         steady, change = not self._moves_estimates(point, finer, metric), self._change(point, finer)

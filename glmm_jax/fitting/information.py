@@ -87,7 +87,9 @@ def examine_flat(
     covariance, flat = information.covariance, dict[int, Flatness]()
     errors = np.sqrt(np.diag(covariance))
     examined: list[tuple[np.ndarray, Flatness | None]] = []
-    for j in np.flatnonzero(errors > 30 * units(point.theta)):
+    # Along a curved ridge, differences find a little curvature, but the variance is still hugely inflated.
+    limits = np.where(errors**2 * np.diag(information.matrix) > 1e3, 1, 30) * units(point.theta)
+    for j in np.flatnonzero(errors > limits):
         correlation = covariance[j] / errors / errors[j]
         verdicts = [verdict for earlier, verdict in examined if abs(earlier[j]) > 0.999]
         if not verdicts:

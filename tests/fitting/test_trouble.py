@@ -130,3 +130,12 @@ def test_nan_data_names_the_column_and_subject():
 def test_bad_arguments_are_named(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         fit_gaussian(**options)
+
+
+def test_a_curved_ridge_is_unidentified():
+    data = gj.group({"x": np.ones((300, 1)), "y": np.random.default_rng(0).normal(size=300)}, by=np.arange(300))
+    with pytest.warns(gj.FitWarning, match="Not identified by these data: sd, sigma"):
+        fit = gj.fit(c.GAUSSIAN, {"beta": np.zeros(1), "sd": 0.5, "sigma": 2.0}, data, constraints=c.BOTH_POSITIVE)
+    assert fit.standard_errors["beta"][0] == pytest.approx(
+        np.hypot(fit.params["sd"], fit.params["sigma"]) / 300**0.5, rel=1e-4
+    )
