@@ -4,6 +4,7 @@ Differences reuse the compiled gradient and warm modes, where a second derivativ
 times the fit's whole compilation. Steps are fractions of a standard error, so the parameters' scales do not matter.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
 
@@ -15,7 +16,7 @@ from glmm_jax.fitting.objective import Objective, Point
 _MANY_SUBJECTS = 2000  # from here log L is so nearly quadratic that one-sided differences do
 _GAIN = 1e-7  # a change in log L that is not rounding
 _VISIBLE = 1e-5  # and one that is not what the ascent left undone
-_AT_ONCE = 16
+_MAX_EXAMINED = 30  # flat directions; a model with more, such as a network, is plainly redundant
 
 
 @dataclass(frozen=True)
@@ -60,10 +61,9 @@ def measure(objective: Objective, point: Point, metric: DenseMetric) -> Informat
 
 def _gradient_changes(objective: Objective, point: Point, steps: np.ndarray) -> np.ndarray:
     changes = np.full(steps.shape, np.nan)
-    for first in range(0, len(steps), _AT_ONCE):
-        for k, moved in enumerate(objective.many(list(point.theta + steps[first : first + _AT_ONCE]), point), first):
-            if np.isfinite(moved.value):
-                changes[k] = moved.gradient - point.gradient
+    for k, moved in enumerate(objective.many(list(point.theta + steps), point)):
+        if np.isfinite(moved.value):
+            changes[k] = moved.gradient - point.gradient
     return changes
 
 
@@ -92,6 +92,8 @@ def examine_flat(
     for j in np.flatnonzero(errors > limits):
         correlation = covariance[j] / errors / errors[j]
         verdicts = [verdict for earlier, verdict in examined if abs(earlier[j]) > 0.999]
+        if not verdicts and len(examined) == _MAX_EXAMINED:
+            verdicts = [Flatness.UNIDENTIFIED]
         if not verdicts:
             profile = covariance[j] / covariance[j, j]
             unit = profile / np.abs(profile / units(point.theta)).max()
@@ -131,6 +133,6 @@ def _verdict(falls: list[tuple[float, float]]) -> Flatness | None:
     return None if quadratic else Flatness.UNIDENTIFIED
 
 
-def _best(trials: list[Point], point: Point, margin: float = _GAIN) -> Point | None:
+def _best(trials: Iterable[Point], point: Point, margin: float = _GAIN) -> Point | None:
     best = max(trials, key=lambda trial: trial.value)
     return best if best.value > point.value + margin + 1e-12 * abs(point.value) else None

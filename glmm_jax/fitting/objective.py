@@ -1,7 +1,7 @@
 """The log likelihood and its gradient as a function of θ, computed in batches of tiles on every core."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -100,12 +100,14 @@ class Objective:
         self._pool.shutdown(cancel_futures=True)
 
     def __call__(self, theta: np.ndarray, near: Point, rule: Rule | None = None) -> Point:
-        return self.many([theta], near, rule)[0]
+        return next(self.many([theta], near, rule))
 
-    def many(self, thetas: Sequence[np.ndarray], near: Point, rule: Rule | None = None) -> list[Point]:
-        """Several points at once, which gives every core work even on small data."""
-        starts = [out.mode for out in near._outcomes]
-        return self._evaluate([(theta, starts) for theta in thetas], rule or near.rule, MAX_STEPS)
+    def many(self, thetas: Sequence[np.ndarray], near: Point, rule: Rule | None = None) -> Iterator[Point]:
+        """Several points: together on small data, so that every core has work, and one at a time on large."""
+        starts, at_once = [out.mode for out in near._outcomes], max(4 * self._workers // len(self._work), 1)
+        for first in range(0, len(thetas), at_once):
+            requests = [(theta, starts) for theta in thetas[first : first + at_once]]
+            yield from self._evaluate(requests, rule or near.rule, MAX_STEPS)
 
     def from_modes(
         self, theta: np.ndarray, rule: Rule, modes: Sequence[Any], max_steps: int = MAX_STEPS

@@ -1,0 +1,46 @@
+"""Seeded data frames with one grouping factor, on which `gj.glmm` and its peers are timed."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+FIXED = ["x1", "x2", "x3", "x4"]
+
+
+@dataclass(frozen=True)
+class Workload:
+    family: str
+    slope: bool = False
+    nodes: int = 1
+    ragged: bool = False
+
+    @property
+    def formula(self) -> str:
+        return f"y ~ {' + '.join(FIXED)} + (1{' + x1' * self.slope} | g)"
+
+    def simulate(self, rows: int, seed: int) -> pd.DataFrame:
+        rng, groups = np.random.default_rng(seed), rows // 10
+        g = np.arange(rows) // 10
+        if self.ragged:
+            share = rng.lognormal(0, 1.5, groups)
+            g = np.sort(rng.choice(groups, rows, p=share / share.sum()))
+        x, u = rng.normal(size=(rows, 4)), rng.normal(size=(groups, 2))
+        eta = -0.2 + x @ [0.5, -0.3, 0.2, 0.1] + 0.8 * u[g, 0] + self.slope * (0.1 * u[g, 0] + 0.3 * u[g, 1]) * x[:, 0]
+        y = {
+            "binomial": lambda: rng.binomial(1, 1 / (1 + np.exp(-eta))),
+            "poisson": lambda: rng.poisson(np.exp(eta)),
+            "negative_binomial": lambda: rng.negative_binomial(2, 2 / (2 + np.exp(eta))),
+            "gaussian": lambda: rng.normal(eta),
+        }[self.family]()
+        return pd.DataFrame(x, columns=FIXED).assign(g=g, y=y)
+
+
+WORKLOADS = {
+    "binary": Workload("binomial"),
+    "binary_agq": Workload("binomial", nodes=11),
+    "slopes": Workload("poisson", slope=True),
+    "slopes_agq": Workload("poisson", slope=True, nodes=7),
+    "ragged_nb": Workload("negative_binomial", ragged=True),
+    "gaussian": Workload("gaussian", slope=True),
+}
