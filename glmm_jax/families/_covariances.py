@@ -36,6 +36,10 @@ class Covariance(ABC):
     def start(self, sd: float = 1.0) -> np.ndarray:
         """The theta of independent effects with standard deviation `sd`."""
 
+    def other_starts(self, sd: float = 1.0) -> list[np.ndarray]:
+        """Dispersed starts, for structures whose boundary can hold a maximum that is only local."""
+        return []
+
     @abstractmethod
     def _entries(self, theta: Array) -> Entries: ...
 
@@ -116,6 +120,15 @@ class CompoundSymmetry(Covariance):
         shares = [math.acos(left**-0.5) for left in range(self.size, 1, -1)]
         return np.array([sd, *shares, *shares[:1]], float)
 
+    def other_starts(self, sd: float = 1.0) -> list[np.ndarray]:
+        if self.size == 1:
+            return []
+        # Strong correlations of either sign, with even standard deviations and with uneven ones.
+        shares = np.vstack([np.ones(self.size), np.random.default_rng(0).exponential(size=(3, self.size))])
+        left = np.cumsum(shares[:, ::-1], axis=1)[:, ::-1]
+        angles = np.arccos(np.sqrt(shares / left))[:, :-1]
+        return [np.array([sd, *row, correlation]) for row in angles for correlation in (0.3, 1.45)]
+
     def _entries(self, theta: Array) -> Entries:
         q, xp = self.size, namespace(theta)
         if q == 1:
@@ -138,6 +151,9 @@ class Autoregressive(Covariance):
 
     def start(self, sd: float = 1.0) -> np.ndarray:
         return np.array([sd, 0.0][: self.size], float)
+
+    def other_starts(self, sd: float = 1.0) -> list[np.ndarray]:
+        return [np.array([sd, angle]) for angle in (1.3, -1.3)] if self.size > 1 else []
 
     def _entries(self, theta: Array) -> Entries:
         if self.size == 1:

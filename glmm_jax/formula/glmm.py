@@ -13,7 +13,7 @@ from glmm_jax.formula import report
 from glmm_jax.formula.design import build_design
 from glmm_jax.formula.errors import FormulaError, listing
 from glmm_jax.formula.evaluation import Functions
-from glmm_jax.formula.model import build_data, build_model, is_linear, start_params
+from glmm_jax.formula.model import build_data, build_model, is_linear, restarts, start_params
 from glmm_jax.formula.outcome import read_outcome, with_zeros
 from glmm_jax.formula.reml import restriction
 from glmm_jax.formula.result import FormulaFit
@@ -105,16 +105,17 @@ def glmm(
         (linear or not design.groups) and not isinstance(method, Importance) and getattr(method, "grid", "") != "sinh"
     )
     model, data = build_model(outcome.family, submodels), build_data(design, outcome, submodels)
-    found = estimate(
-        model,
-        start_params(submodels, shape),
-        data,
-        method,
-        log_prior=restriction(submodels, data) if reml else None,
-        max_steps=max_steps,
-        progress=progress,
-    )
-    fit = FormulaFit(model, data, found, design, outcome, submodels, bool(reml), exact)
+    log_prior = restriction(submodels, data) if reml else None
+
+    def fit_from(start: Any) -> FormulaFit:
+        found = estimate(model, start, data, method, log_prior=log_prior, max_steps=max_steps, progress=progress)
+        return FormulaFit(model, data, found, design, outcome, submodels, bool(reml), exact)
+
+    fit = fit_from(start_params(submodels, shape))
+    for start in restarts(submodels, shape, [c.effects for c in fit.quantities.components if c.singular]):
+        other = fit_from(start)
+        if other.converged and other.log_likelihood > fit.log_likelihood + 1e-5:
+            fit = other
     for problem in report.problems(fit):
         warnings.warn(problem, FitWarning, stacklevel=2)
     return fit

@@ -180,3 +180,12 @@ def test_a_variance_that_the_residual_hides_is_unidentified():
     with pytest.warns(gj.FitWarning, match=r"Not identified.*the SD of Intercept \| row, sigma"):
         fit = gj.glmm("y ~ 1 + (1 | row)", frame)
     assert fit.coef_se["Intercept"] == pytest.approx(frame.y.std(ddof=0) / np.sqrt(300), rel=1e-4)
+
+
+@pytest.mark.parametrize("seed, structure, glmmtmb", [(7, "ar1", -148.021349), (11, "cs", -150.448795)])
+def test_a_singular_local_maximum_is_left_behind(seed, structure, glmmtmb):
+    rng, g, f = np.random.default_rng(seed), np.repeat(np.arange(12), 8), np.arange(96) % 4
+    x, sd, u = rng.normal(size=(2, 96))[0], rng.choice([0, 0.2, 0.6], 3), rng.normal(size=(12, 2))
+    eta = 0.3 * x + sd[0] * u[g, 0] + sd[1] * u[g, 1] * x + sd[2] * rng.normal(size=(12, 4))[g, f]
+    fit = gj.glmm(f"y ~ x + {structure}(0 + factor(f) | g)", {"y": rng.normal(eta), "x": x, "f": f, "g": g})
+    assert fit.log_likelihood == pytest.approx(glmmtmb, abs=1e-3)
