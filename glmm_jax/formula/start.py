@@ -13,6 +13,8 @@ from glmm_jax.formula.submodels import Submodel
 from glmm_jax.formula.whitening import Basis
 
 _POWER_LINKS = ("identity", "inverse", "inverse_squared", "sqrt")
+_SHRUNK = (("binomial", "logit"), ("poisson", "log"), ("negative_binomial", "log"), ("negative_binomial1", "log"))
+_SAMPLE_ROWS = 8192
 
 
 def start_submodels(
@@ -29,6 +31,8 @@ def start_submodels(
     origin = _regress(mean, eta, 1 / (eta**2 + 1e-4 * np.median(eta**2)) if bounded else None)
     if bounded:
         origin = _inside_domain(mean, origin, eta, family)
+    if mean.separation is None and mean.basis.constant and (family.name, family.link.name) in _SHRUNK:
+        origin = _unshrink(mean, origin, outcome)
     unit, log_dispersion = 1.0, rough.log_dispersion
     if family.link.name in _POWER_LINKS or not family.support.discrete:
         residuals = eta - _predict(mean, origin)
@@ -50,6 +54,28 @@ def start_submodels(
         if role in submodels:
             started[role] = replace(submodels[role], origin=_regress(submodels[role], np.full(len(eta), level)))
     return started, shape
+
+
+def _unshrink(mean: Submodel, origin: np.ndarray, outcome: Outcome) -> np.ndarray:
+    """Least squares on smoothed counts gives slopes that are too small. Take scoring steps on a sample of the rows."""
+    n_rows, logit = len(outcome.y), outcome.family.takes_trials
+    rows: Any = slice(None)
+    if n_rows > _SAMPLE_ROWS:
+        rows = np.sort(np.random.default_rng(0).integers(n_rows, size=_SAMPLE_ROWS))
+    x, y = mean.basis.dense(rows), outcome.y[rows]
+    offset = 0.0 if mean.offset is None else mean.offset[rows]
+    trials = 1.0 if outcome.trials is None else outcome.trials[rows]
+    for _ in range(3):
+        odds = np.exp(np.clip(x @ origin + offset, -50, 50))
+        fitted = trials * odds / (1 + odds) if logit else odds
+        variance = fitted / (1 + odds) if logit else fitted
+        damping = 1 / (1 + variance)  # the effects' variance keeps large counts from ruling the fit
+        step = np.linalg.solve((x.T * (variance * damping)) @ x + np.eye(len(origin)), (damping * (y - fitted)) @ x)
+        origin = origin + step / max(np.abs(x @ step).max() / 2, 1)
+    if not mean.effects:
+        return origin
+    # From the population's curve to a typical group's, for effects of variance about a half.
+    return 1.08 * origin if logit else origin - 0.25 * np.eye(1, len(origin))[0]
 
 
 def _within_share(design: Design, residuals: np.ndarray) -> float:
