@@ -22,7 +22,9 @@ def as_labels(values: Any, argument: str) -> np.ndarray:
     """A one-dimensional array of labels, none of them missing."""
     if isinstance(values, jax.core.Tracer):
         raise TypeError(f"{argument} is being traced. Group the data outside jit and pass the result in.")
-    if isinstance(values, Mapping | str):
+    if isinstance(values, str):
+        raise TypeError(f"{argument} takes the labels themselves, as in {argument}=frame[{values!r}], not a name.")
+    if isinstance(values, Mapping):
         raise TypeError(f"{argument} must hold one label for each row, not be a {type(values).__name__}.")
     # Through objects, so that NumPy does not turn [1, "1"] into equal strings or tuples into a matrix.
     labels = np.fromiter(values, object) if isinstance(values, list | tuple) else np.asarray(values)

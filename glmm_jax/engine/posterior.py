@@ -107,7 +107,7 @@ def _average(integrand: Integrand, tile: Tile, peak: Peak, points: Points, f: An
     """Σ w f(u) / Σ w over the rule's points, where `f` takes `(slots, q)`; and the status."""
     result = integrate_peak(integrand, tile, peak, None if normal else points)
     frame, log_volume = rule_frame(integrand, peak, points)
-    log_total = lax.stop_gradient(result.log_likelihood - log_volume)
+    log_total = lax.stop_gradient(jnp.where(has_value(result.status), result.log_likelihood - log_volume, jnp.inf))
 
     def term(k: jax.Array) -> Any:
         z, log_weight = points.point(k, tile)

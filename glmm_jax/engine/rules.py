@@ -128,7 +128,7 @@ def key_words(key: Any) -> Any:
 
 def check_rule(method: Any) -> None:
     if not isinstance(method, Rule):
+        hint = " gj.Auto() is for gj.fit; the rule it chose is fit.method." if type(method).__name__ == "Auto" else ""
         raise TypeError(
-            f"method must be gj.Laplace(), gj.Quadrature(nodes) or gj.Importance(draws, key), not {method!r}. "
-            "gj.Auto() is for gj.fit; the rule it chose is fit.method."
+            f"method must be gj.Laplace(), gj.Quadrature(nodes) or gj.Importance(draws, key), not {method!r}.{hint}"
         )

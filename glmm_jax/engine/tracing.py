@@ -1,5 +1,6 @@
 """Turn a Python function into a `Program`: calls inlined, small arrays unrolled, repeated work merged."""
 
+import operator
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,6 +17,13 @@ from glmm_jax.engine.fingerprint import array_key, equation_key, primitive_names
 from glmm_jax.engine.program import Node, Operation, Program, Step, Traced, Values
 
 MAX_UNROLLED = 6
+_POLES = {"xlogy": 0, "xlog1py": -1}
+# How JAX wraps a negative index around.
+_INDEX_ARITHMETIC: dict[str, Callable[..., Any]] = {
+    "lt": operator.lt,
+    "add": operator.add,
+    "select_n": lambda which, *cases: cases[which],
+}
 
 # A whole array is one node; an unrolled one is a NumPy array of scalar nodes.
 Value = Node | np.ndarray
@@ -70,7 +78,7 @@ class _Builder:
         self.steps: list[Step] = []
         self.captured: Values = {}
         self.unrolled: set[Node] = set()
-        self._ones: set[Node] = set()
+        self._scalars: dict[Node, Any] = {}  # literals, and indices computed from them
         self._emitted: dict[Hashable, tuple[Node, ...]] = {}
 
     def new_node(self, aval: Any) -> Node:
@@ -104,14 +112,16 @@ class _Builder:
     def literal(self, value: Any, aval: Any) -> Node:
         array = np.asarray(value, aval.dtype)
         (node,) = self.emit(Operation(array_key(array), lambda: [array]), (), [aval])
-        if array.shape == () and array == 1:
-            self._ones.add(node)
+        if array.shape == ():
+            self._scalars[node] = array.item()
         return node
 
     def equation(self, equation: core.JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
         name, avals = equation.primitive.name, _avals(equation.outvars)
         if name == "jit":
             return self.inline(equation.params["jaxpr"], inputs)
+        if name == "custom_jvp_call":
+            inputs = self._off_pole(equation, inputs)
         if not self._can_unroll(equation, inputs):
             return self.bind(equation, [self.whole(value) for value in inputs], avals)
         entries = [self.entries(value) for value in inputs]
@@ -120,6 +130,25 @@ class _Builder:
             return [np.vectorize(lambda *nodes: self.bind(equation, nodes, scalar)[0], otypes=[int])(*entries)]
         results = unrolling.RULES[name](self.arithmetic, *entries, **equation.params)
         return [np.asarray(result) for result in (results if equation.primitive.multiple_results else [results])]
+
+    def _off_pole(self, equation: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
+        """JAX gives x log y the slope 0 / 0 at x = y = 0, where it is flat: as for a certain Bernoulli outcome."""
+        pole = _POLES.get(equation.params["call_jaxpr"].jaxpr.debug_info.func_name)
+        if pole is None or len(inputs) != 2:
+            return inputs
+        moved = jax.make_jaxpr(lambda x, y: (x, jnp.where((x == 0) & (y == pole), 1, y)))
+        return self.inline(moved(*_avals(equation.invars)), inputs)
+
+    def _check_index(self, array: Node, starts: Sequence[Node], sizes: Sequence[int]) -> None:
+        """JAX would move an index past the end back inside, which turns a slip into another model."""
+        shape = self.types[array].shape
+        for start, size, length in zip(starts, sizes, shape, strict=True):
+            index = self._scalars.get(start, 0)
+            if size == 1 and not 0 <= index < length:
+                raise IndexError(
+                    f"Index {index if index > 0 else index - length} is out of range for an array of shape {shape}. "
+                    "Check the shapes of effects=, the parameters and the data."
+                )
 
     def _can_unroll(self, equation: core.JaxprEqn, inputs: list[Value]) -> bool:
         name, avals = equation.primitive.name, _avals([*equation.invars, *equation.outvars])
@@ -135,8 +164,10 @@ class _Builder:
             return inputs
         if primitive.name == "mul":  # forward derivatives start from a tangent of 1
             for one, other in (inputs, inputs[::-1]):
-                if one in self._ones and self.types[other].dtype == avals[0].dtype:
+                if self._scalars.get(one) == 1 and self.types[other].dtype == avals[0].dtype:
                     return [other]
+        if primitive.name == "dynamic_slice":
+            self._check_index(inputs[0], inputs[1:], params["slice_sizes"])
         if primitive.name in ("add", "add_any", "mul"):
             inputs = sorted(inputs)
 
@@ -149,7 +180,10 @@ class _Builder:
         operation = Operation(equation_key(equation), apply, names, bool(equation.effects))
         if not self.unrolled.isdisjoint(inputs) and avals and fast_math.applies(avals[0].dtype):
             operation = _with_fast_math(operation, equation)
-        return self.emit(operation, inputs, avals)
+        outputs = self.emit(operation, inputs, avals)
+        if primitive.name in _INDEX_ARITHMETIC and all(isinstance(self._scalars.get(node), int) for node in inputs):
+            self._scalars[outputs[0]] = _INDEX_ARITHMETIC[primitive.name](*(self._scalars[node] for node in inputs))
+        return outputs
 
     def arithmetic(self, name: str, a: Node, b: Node) -> Node:
         return self.emit(Operation(name, lambda x, y: [getattr(lax, name)(x, y)]), (a, b), [self.types[a]])[0]
