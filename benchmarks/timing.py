@@ -38,8 +38,7 @@ def print_row(*cells: str) -> None:
 
 
 def print_heading(*cells: str) -> None:
-    print(
-        f"jax {jax.__version__}, Python {platform.python_version()}, {jax.devices()[0].device_kind}, {os.cpu_count()} cores\n"
-    )
+    device = f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores"
+    print(f"jax {jax.__version__}, Python {platform.python_version()}, {device}\n")
     print_row(*cells)
     print_row(*["---"] * len(cells))

@@ -64,11 +64,11 @@ def _sigmoid(free: Any) -> Any:
 
 
 def _covariance(free: Any) -> Any:
-    """Σ = S T Tᵀ S with S = diag(exp(free[:d])) and T unit lower triangular, so only S carries units."""
+    """Σ = T S² Tᵀ with S = diag(exp(free[:d])) and T unit lower triangular: Σ is singular where an S is 0."""
     xp, size = namespace(free), (math.isqrt(8 * free.size + 1) - 1) // 2
     position = np.zeros((size, size), int)
     position[np.tril_indices(size, -1)] = np.arange(size, free.size)
-    factor = xp.exp(free[:size])[:, None] * xp.where(position > 0, free[position], np.eye(size))
+    factor = xp.where(position > 0, free[position], np.eye(size)) * xp.exp(free[:size])
     return factor @ factor.T
 
 
@@ -82,7 +82,7 @@ def _covariance_inverse(matrix: Any) -> Any:
     except np.linalg.LinAlgError:
         return np.full(1, np.nan)
     scale = np.diag(factor)
-    return np.concatenate([np.log(scale), (factor / scale[:, None])[np.tril_indices(len(scale), -1)]])
+    return np.concatenate([np.log(scale), (factor / scale)[np.tril_indices(len(scale), -1)]])
 
 
 real = Bijection(lambda free: free, lambda value: value, lambda free: 0.0, "finite")

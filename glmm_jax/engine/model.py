@@ -48,6 +48,11 @@ class Model:
             function = getattr(self, name)
             if not callable(function) and not (name == "subject_term" and function is None):
                 raise TypeError(f"{name} must be a function, not {type(function).__name__}.")
+        if isinstance(self.effects, int) and self.effects > 1:
+            count = self.effects
+            raise TypeError(
+                f"effects is a value of b, not a count. Write np.zeros({count}), or {count}.0 for a scalar."
+            )
         size = self.coordinates.size
         if not 1 <= size <= MAX_EFFECTS:
             raise ValueError(f"effects has {size} entries; a subject can have from 1 to {MAX_EFFECTS}.")

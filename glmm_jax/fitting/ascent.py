@@ -12,7 +12,7 @@ def ascend(objective: Objective, point: Point, metric: Metric, tolerance: float,
         step = metric.step(point)
         if not step @ point.gradient >= tolerance:
             return point, taken
-        longest = 1 / np.abs(step / metric.reach(point.theta)).max()
+        longest = 1 / np.abs(step / metric.reach(point)).max()
         new = line_search(objective, point, step, longest)
         if new is None:
             return point, taken

@@ -9,11 +9,13 @@ from glmm_jax.engine.points import MAX_NODES
 from glmm_jax.engine.proposals import Gaussian
 from glmm_jax.engine.rules import Importance, Quadrature, Rule, key_words
 from glmm_jax.fitting.metrics import Metric
-from glmm_jax.fitting.objective import Objective, Point
+from glmm_jax.fitting.objective import Objective, Point, count_points
 
 _MAX_POINTS = 2**17
 _MAX_GRID_EFFECTS = 4
 _FIRST_DRAWS = 256
+_DOUBLING = (1, 3, 7, 15, 31, 63, 127, 255, 511, MAX_NODES)
+_SLOWER = (1, 3, 5, 7, 11, 15, 23, 31, 47, 71)  # in three or four dimensions, doubling costs 8 or 16 times as much
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,11 +50,12 @@ class Ladder:
     def __init__(self, auto: Auto, objective: Objective) -> None:
         self._auto, self._objective = auto, objective
         self._size = objective.model.coordinates.size
-        self._max_points = min(auto.budget / max(objective.data.n_rows, objective.n_subjects), _MAX_POINTS)
         self._value_tolerance = auto.tolerance / 2 * max(objective.weights.sum() / 1000, 1)
+        self._nodes = _DOUBLING if self._size <= 2 else _SLOWER
         self._changes: dict[Rule, float] = {}
         self.error, self.stopped_short = np.nan, False
         self._easily_confirmed: Point | None = None
+        self._before_last: Rule | None = None
         self.failed: Point | None = None  # a finer rule that could not be computed
 
     def climb(self, point: Point, metric: Metric) -> Point:
@@ -62,22 +65,37 @@ class Ladder:
         self.error, self.stopped_short, self.failed = np.nan, False, None
         if self._size > _MAX_GRID_EFFECTS and point.rule == self.first_rule and self._is_gaussian(point, metric):
             return point
-        while (rule := self._next(point.rule)) is not None:
+        coarser, rule = None, self._next(point.rule)
+        while rule is not None:
             finer = self._objective(point.theta, point, rule)
             if not np.isfinite(finer.value):
                 self.error, self.failed = np.nan, finer
                 return point
             settled, self.error = self._compare(point, finer, metric)
-            if settled:
+            if settled and rule == Quadrature(3) and self.error > 1e-6 * self._value_tolerance:
+                # Three nodes can share Laplace's leading error, as they do for counts: ask the rule after them.
+                rule = self._next(rule)
+            elif settled:
                 easily = self.error < self._value_tolerance / 2 and not self._moves_estimates(point, finer, metric, 0.5)
                 self._easily_confirmed = point if easily else None
                 return point
-            point = self._try_sinh(point, finer) or finer
-        # The last change belongs to the rule before; it bounds this one's error only loosely.
-        self.stopped_short = True
+            else:
+                coarser, point = point, self._try_sinh(point, finer) or finer
+                rule = self._next(point.rule)
+        self._judge_last(point, coarser, metric)
+        return point
+
+    def _judge_last(self, point: Point, coarser: Point | None, metric: Metric) -> None:
+        """With no finer rule to be had, the rule before bounds the error, loosely."""
+        self._before_last = coarser.rule if coarser else self._before_last
+        self.error, self.stopped_short = np.nan, True
+        if self._before_last is not None:
+            coarser = coarser or self._objective(point.theta, point, self._before_last)
+            if np.isfinite(coarser.value):
+                settled, self.error = self._compare(coarser, point, metric)
+                self.stopped_short = not settled
         if isinstance(point.rule, Importance):
             self.error = sampling_error(point, self._objective.weights)
-        return point
 
     def _still_confirmed(self, point: Point) -> bool:
         """A rule's error changes slowly with θ, so one with room to spare needs no second, costly check nearby."""
@@ -89,25 +107,22 @@ class Ladder:
     def widen(self, point: Point) -> Point:
         """Move to a rule that reaches distant modes, where one is affordable."""
         rule = Quadrature(127, "sinh")
-        if self._affordable(rule) and (
-            getattr(point.rule, "grid", None) != "sinh" or self._points(point.rule) < self._points(rule)
-        ):
+        wide_enough = isinstance(point.rule, Quadrature) and point.rule.grid == "sinh" and point.rule.nodes >= 127
+        if self._affordable(rule) and not wide_enough:
             return self._objective(point.theta, point, rule)
         return point
 
-    def _points(self, rule: Rule) -> int:
-        return rule.draws if isinstance(rule, Importance) else getattr(rule, "nodes", 1) ** self._size
-
     def _affordable(self, rule: Rule) -> bool:
-        return self._points(rule) <= self._max_points
+        return count_points(rule, self._size) <= _MAX_POINTS and self._objective.cost(rule) <= self._auto.budget
 
     def _next(self, rule: Rule) -> Rule | None:
         if isinstance(rule, Quadrature) and self._size <= _MAX_GRID_EFFECTS:
-            if rule.nodes < MAX_NODES and self._affordable(doubled := Quadrature(2 * rule.nodes + 1, rule.grid)):
-                return doubled
+            finer = [Quadrature(nodes, rule.grid) for nodes in self._nodes if nodes > rule.nodes]
+            if finer and self._affordable(finer[0]):
+                return finer[0]
             if self._size <= 2:
                 return None
-        sampled = Importance(max(_FIRST_DRAWS, 2 << self._points(rule).bit_length()), self._auto.key)
+        sampled = Importance(max(_FIRST_DRAWS, 2 << count_points(rule, self._size).bit_length()), self._auto.key)
         return sampled if self._affordable(sampled) else None
 
     def _change(self, point: Point, finer: Point) -> np.ndarray:
@@ -131,8 +146,9 @@ class Ladder:
         return steady and error < self._value_tolerance, max(error, np.spacing(abs(point.value)))
 
     def _rate(self, rule: Any) -> float:
-        """By what factor the last doubling cut the change."""
-        earlier = self._changes.get(Quadrature(rule.nodes // 2, rule.grid)) if rule.nodes >= 7 else None
+        """By what factor the last rung cut the change."""
+        fewer = [nodes for nodes in self._nodes if 3 <= nodes < rule.nodes]
+        earlier = self._changes.get(Quadrature(fewer[-1], rule.grid)) if fewer else None
         return self._changes[rule] / earlier if earlier else 0.0
 
     def _try_sinh(self, point: Point, finer: Point) -> Point | None:

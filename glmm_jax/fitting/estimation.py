@@ -13,9 +13,10 @@ from glmm_jax.engine.marginal import describe_missing
 from glmm_jax.engine.model import Model
 from glmm_jax.engine.rules import Importance, Laplace, Rule
 from glmm_jax.engine.status import describe, has_value
-from glmm_jax.fitting import information as curvature
+from glmm_jax.fitting import plateaus
 from glmm_jax.fitting.ascent import ascend
 from glmm_jax.fitting.auto import Auto, Ladder, sampling_error
+from glmm_jax.fitting.information import Information, measure
 from glmm_jax.fitting.metrics import DenseMetric, Metric
 from glmm_jax.fitting.objective import Objective, Point
 from glmm_jax.fitting.other_modes import search_again
@@ -35,7 +36,7 @@ class Estimate:
     parameters: Parameters
     theta: np.ndarray
     covariance: np.ndarray | None  # None when there are too many parameters
-    flat: dict[int, curvature.Flatness]  # entries of θ without a proper maximum
+    flat: dict[int, plateaus.Flatness]  # entries of θ without a proper maximum
     log_likelihood: float
     log_prior: float
     decrement: float
@@ -101,14 +102,15 @@ class _Estimation:
         if not parameters.start.all():  # some libraries' gradients are wrong at a logit of exactly zero
             nudged = objective(parameters.start + 1e-30 * np.sqrt(np.arange(2, size + 2)), self.point)
             self.point = nudged if np.isfinite(nudged.value) else self.point
-        self.metric = (DenseMetric if size <= MAX_DENSE else Metric)(self.point, objective.n_subjects)
+        self.metric = (DenseMetric if size <= MAX_DENSE else Metric)(self.point, objective)
         # Standard errors are measured where the ascent stops, and vary less with θ the more subjects there are.
         self.tolerance = float(np.clip(1e-11 * objective.n_subjects, 1e-10, 1e-6))
+        self.limit = _CONVERGED
         if data.dtype == np.float32:
-            self.tolerance = _CONVERGED
+            self.tolerance, self.limit = _CONVERGED, 100 * _CONVERGED
         self.multimodal = np.zeros(data.n_subjects, bool)
-        self.information: curvature.Information | None = None
-        self.flat: dict[int, curvature.Flatness] = {}
+        self.information: Information | None = None
+        self.flat: dict[int, plateaus.Flatness] = {}
         self.at_saddle = False
 
     def run(self) -> Estimate:
@@ -124,7 +126,8 @@ class _Estimation:
                     continue
             self._measure()
             last = round_ >= _MAX_ROUNDS - 2 or not self.steps_left
-            unfinished = self.climb is ascend and self._decrement() > 10 * self.tolerance and (moved or not round_)
+            short = self.metric.decrement(self.point) > 10 * self.tolerance
+            unfinished = short and self.climb is ascend and (moved or not round_)
             if not last and (self._leave_false_maximum() or unfinished):
                 continue
             if self.ladder is None or not self._climb_ladder():
@@ -169,30 +172,29 @@ class _Estimation:
 
     def _measure(self) -> None:
         if isinstance(self.metric, DenseMetric):
-            self.information, self.flat = curvature.measure(self.objective, self.point, self.metric), {}
-
-    def _decrement(self) -> float:
-        return float(self.point.gradient @ self.metric.solve(self.point.gradient))
+            self.information, self.flat = measure(self.objective, self.point, self.metric), {}
 
     def _leave_false_maximum(self) -> bool:
-        """A small decrement also describes a saddle, and a plateau on the way to a boundary."""
-        if self.information is None:
+        if self.information is None or not isinstance(self.metric, DenseMetric):
             return False
         arguments = self.objective, self.point, self.information
-        higher = curvature.leave_saddle(*arguments)
-        if higher is None and self._decrement() < _CONVERGED:
-            self.flat, higher = curvature.examine_flat(*arguments)
+        higher = plateaus.leave_saddle(*arguments)
+        if higher is None and self.metric.decrement(self.point) < self.limit:
+            self.flat, higher = plateaus.examine_flat(*arguments, self.metric.parked(self.point))
         self.at_saddle = higher is not None
         if higher is None or self.climb is not ascend:
             return False
-        self.point, self.metric = higher, DenseMetric(higher, self.objective.n_subjects)
+        self.point, self.metric = higher, DenseMetric(higher, self.objective)
         return True
 
     def _result(self) -> Estimate:
         point, ladder, weights = self.point, self.ladder, self.objective.weights
+        if self.climb is ascend and isinstance(self.metric, DenseMetric):
+            point = plateaus.finish_parked(self.objective, point, self.metric, self.flat)
         error = sampling_error(point, weights) if isinstance(point.rule, Importance) else np.nan
-        decrement, failed = self._decrement(), ladder and ladder.failed
-        limit = _CONVERGED * (100 if self.objective.data.dtype == np.float32 else 1)
+        if ladder is not None:
+            error = np.nan if self.multimodal.any() else ladder.error  # two rules may both miss a narrow mode
+        decrement, failed = self.metric.decrement(self.point), ladder and ladder.failed
         return Estimate(
             parameters=self.parameters,
             theta=point.theta,
@@ -201,9 +203,9 @@ class _Estimation:
             log_likelihood=point.value - point.log_prior,
             log_prior=point.log_prior,
             decrement=decrement,
-            converged=decrement < limit and not self.at_saddle,
+            converged=decrement < self.limit and not self.at_saddle,
             rule=Laplace() if ladder is not None and point.rule == ladder.first_rule else point.rule,
-            integration_error=float(error if ladder is None else ladder.error),
+            integration_error=float(error),
             stopped_short=ladder is not None and ladder.stopped_short,
             failed_check=f"{failed.rule}. {self._explain_failure(failed)}" if failed else "",
             modes=point.per_subject("mode"),

@@ -4,7 +4,7 @@ from collections import deque
 
 import numpy as np
 
-from glmm_jax.fitting.objective import Point
+from glmm_jax.fitting.objective import Objective, Point
 
 
 def units(theta: np.ndarray) -> np.ndarray:
@@ -23,17 +23,19 @@ def inverse_root(information: np.ndarray) -> np.ndarray:
 class Metric:
     """Limited-memory BFGS, for more parameters than a dense matrix can hold."""
 
-    def __init__(self, point: Point, n_subjects: int) -> None:
+    def __init__(self, point: Point, objective: Objective) -> None:
         self._pairs: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=20)
         self._first_scale = 1 / max(float(np.linalg.norm(point.gradient)), 1.0)
         self._boost = np.ones(len(point.theta))
 
-    def reach(self, theta: np.ndarray) -> np.ndarray:
+    def reach(self, point: Point) -> np.ndarray:
         """How far each parameter may move in one step: its own size, and more while its slope stays the same.
 
-        Without a limit, a log variance whose score has faded would leap to where the likelihood is flat.
+        One that may be a logarithm on a plateau gets less: it would leap to where nothing but rounding is left.
         """
-        return units(theta) * self._boost
+        size = units(point.theta)
+        on_plateau = (size < 50) & (np.abs(point.gradient) * size < 1)
+        return np.where(on_plateau, np.minimum(size, 2), size) * self._boost
 
     def solve(self, gradient: np.ndarray) -> np.ndarray:
         """B⁻¹ g."""
@@ -50,9 +52,13 @@ class Metric:
     def step(self, point: Point) -> np.ndarray:
         return self.solve(point.gradient)
 
+    def decrement(self, point: Point) -> float:
+        """gᵀB⁻¹g: the squared distance to the maximum, in standard errors."""
+        return float(point.gradient @ self.solve(point.gradient))
+
     def update(self, old: Point, new: Point) -> None:
         s, y = new.theta - old.theta, old.gradient - new.gradient
-        held_back = (2 * np.abs(s) > self.reach(old.theta)) & (2 * np.abs(y) < np.abs(old.gradient))
+        held_back = (2 * np.abs(s) > self.reach(old)) & (2 * np.abs(y) < np.abs(old.gradient))
         self._boost = np.where(held_back, 4 * self._boost, 1)
         if s @ y > 1e-3 * abs(s @ old.gradient):
             self._pairs.append((s, y))
@@ -64,25 +70,42 @@ class DenseMetric(Metric):
     Far from the optimum that base is renewed at every step. Near it the base stays, for scores vanish at a boundary.
     """
 
-    def __init__(self, point: Point, n_subjects: int) -> None:
-        super().__init__(point, n_subjects)
-        self._n_subjects, self._measured = n_subjects, False
+    def __init__(self, point: Point, objective: Objective) -> None:
+        super().__init__(point, objective)
+        self._objective, self._measured = objective, False
+        self._fading = np.zeros(len(point.theta), bool)
         self.information = np.eye(len(point.theta)) / self._first_scale
         self._renew(point)
 
-    def reset(self, information: np.ndarray) -> None:
+    def reset(self, point: Point, information: np.ndarray) -> None:
         """Start again from a measured curvature."""
         self.information, self._measured = information, True
+        self._fading[:] = False
+        if self.decrement(point) > 0.1:  # far from flat, so Newton's step is to be trusted whatever its length
+            self._boost *= np.maximum(2 * np.abs(self.solve(point.gradient)) / self.reach(point), 1)
 
     def solve(self, gradient: np.ndarray) -> np.ndarray:
         root = inverse_root(self.information)
         return root @ (root.T @ gradient)
 
+    def parked(self, point: Point) -> np.ndarray:
+        """The parameters that are running off to a boundary, with next to nothing left to gain.
+
+        They stay where they are. Further on, a density such as a gamma's of shape 1e12 is all rounding error, and
+        an ascent would climb that.
+        """
+        slope, step = np.abs(point.gradient), np.abs(self.solve(point.gradient))
+        little = self._objective.negligible(point)
+        spent = (slope * step < little) | (self._fading & (slope < little))
+        return (spent & (step > 0.02 * units(point.theta))) | (slope * self.reach(point) < 1e-12)
+
+    def decrement(self, point: Point) -> float:
+        moving = ~self.parked(point)
+        return float(np.sum((point.gradient[moving] @ inverse_root(self.information[np.ix_(moving, moving)])) ** 2))
+
     def step(self, point: Point) -> np.ndarray:
         """The quasi-Newton step. A parameter that would go too far is damped alone, so the others keep their pace."""
-        reach = self.reach(point.theta)
-        # One that has ceased to matter stays where it is: remembered couplings would push it on until it overflows.
-        moving = np.abs(point.gradient) * reach > 1e-12
+        reach, moving = self.reach(point), ~self.parked(point)
         reach, gradient, damped = reach[moving], point.gradient[moving], self.information[np.ix_(moving, moving)]
         step = np.zeros(len(moving))
         for _ in range(4):
@@ -100,9 +123,11 @@ class DenseMetric(Metric):
         super().update(old, new)
         learnt = bool(self._pairs) and self._pairs[-1] is not newest
         s, gain = new.theta - old.theta, new.value - old.value
+        faded = (np.abs(s) > 0.2) & (1.5 * np.abs(new.gradient) < np.abs(old.gradient))
+        self._fading = np.where(s == 0, self._fading, faded)
         if gain > 1 and s @ self.information @ s > 100 * (s @ old.gradient):
             # The line search went a hundred times further than told: scores inflated by a gross misfit say nothing.
-            self.information = np.diag(np.abs(new.gradient) / self.reach(new.theta))
+            self.information = np.diag(np.abs(new.gradient) / self.reach(new))
             self._pairs.clear()
         elif learnt and (gain < 0.5 or self._measured or not self._renew(new)):
             self._absorb(*self._pairs[-1])
@@ -113,7 +138,7 @@ class DenseMetric(Metric):
             return False
         diagonal = np.diag(products)
         # Few subjects cannot span the parameters, and a score of zero says nothing.
-        ridge = 0.1 * diagonal if self._n_subjects < 2 * len(diagonal) else 0
+        ridge = 0.1 * diagonal if self._objective.n_subjects < 2 * len(diagonal) else 0
         products = products + np.diag(np.where(diagonal > 1e-24, ridge, 1))
         agreement = 1.0
         if self._pairs:

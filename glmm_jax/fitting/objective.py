@@ -16,7 +16,7 @@ from glmm_jax.engine.data import GroupedData, take
 from glmm_jax.engine.mode_search import MAX_STEPS
 from glmm_jax.engine.model import Model
 from glmm_jax.engine.program import Traced
-from glmm_jax.engine.rules import Rule
+from glmm_jax.engine.rules import Importance, Rule
 from glmm_jax.engine.status import has_value
 from glmm_jax.engine.tracing import trace
 from glmm_jax.fitting.batch_kernel import Batch, Outcome, evaluate_batch, precompute
@@ -84,6 +84,7 @@ class Objective:
         host = jax.tree.map(np.asarray, data)
         self.weights: np.ndarray = host.weights
         self.n_subjects = int(np.count_nonzero(self.weights))
+        self._n_rows = max(data.n_rows, self.n_subjects)
         on_cpu = jax.default_backend() == "cpu"
         self._workers = _usable_cores() if on_cpu else 1
         self._pool = ThreadPoolExecutor(self._workers)
@@ -98,6 +99,14 @@ class Objective:
 
     def __exit__(self, *_: object) -> None:
         self._pool.shutdown(cancel_futures=True)
+
+    def negligible(self, point: Point) -> float:
+        """A gain that is not worth having: far below any test's resolution, and above the rounding of a sum."""
+        return max(min(1e-5 * self.n_subjects**0.5, 2e-3), 10 * float(np.finfo(self.data.dtype).eps) * abs(point.value))
+
+    def cost(self, rule: Rule) -> int:
+        """Rows times points."""
+        return self._n_rows * count_points(rule, self.model.coordinates.size)
 
     def __call__(self, theta: np.ndarray, near: Point, rule: Rule | None = None) -> Point:
         return next(self.many([theta], near, rule))
@@ -187,6 +196,10 @@ def _load(host: GroupedData, piece: Piece, numbers: np.ndarray, size: int) -> _W
 @jax.jit
 def _prior(prior: Traced, theta: jax.Array) -> tuple[jax.Array, jax.Array]:
     return jax.value_and_grad(prior)(theta)
+
+
+def count_points(rule: Rule, size: int) -> int:
+    return rule.draws if isinstance(rule, Importance) else getattr(rule, "nodes", 1) ** size
 
 
 def _usable_cores() -> int:

@@ -1,6 +1,6 @@
 """Between the user's pytree of parameters and the flat unconstrained vector θ that is optimised."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
 import jax
@@ -46,6 +46,13 @@ class Parameters:
         self._paths = paths
         self._estimated: list[_Leaf] = []
         self._numeric = [k for k, leaf in enumerate(self._leaves) if _is_number(leaf)]
+        for path, leaf in zip(paths, self._leaves, strict=True):
+            opaque = is_dataclass(leaf) and any(_is_number(getattr(leaf, field.name)) for field in fields(leaf))
+            if not self._numeric or (opaque and not callable(leaf)):
+                raise TypeError(
+                    f"params{jax.tree_util.keystr(path)} is a {type(leaf).__name__}, in which JAX sees no numbers to "
+                    "estimate. Use a dict, or register the class with jax.tree_util.register_dataclass."
+                )
         bijections, masks = bijections_for(constraints, params, "constraints"), per_leaf(fixed, params, False, "fixed")
         parts: list[np.ndarray] = []
         for k in self._numeric:

@@ -44,7 +44,7 @@ class OptaxAscent:
         dtype, best = objective.data.dtype, point
         state = self._optimizer.init(parameters.to_tree(point.theta.astype(dtype)))
         for taken in range(max_steps):
-            if point.gradient @ metric.solve(point.gradient) < max(tolerance, 1e-7):
+            if metric.decrement(point) < max(tolerance, 1e-7):
                 return point, taken
             numbers = (np.asarray(x, dtype) for x in (point.theta, point.value, point.gradient))
             theta, state = update(*numbers, state, objective.data)

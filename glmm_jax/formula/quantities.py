@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from glmm_jax.fitting.estimation import Estimate
-from glmm_jax.fitting.information import Flatness
+from glmm_jax.fitting.plateaus import Flatness
 from glmm_jax.formula.components import Component, fitted_component, slopes
 from glmm_jax.formula.design import Design
 from glmm_jax.formula.outcome import Outcome

@@ -13,7 +13,7 @@ from glmm_jax.engine.model import Model
 from glmm_jax.engine.rules import Rule
 from glmm_jax.fitting.auto import Auto
 from glmm_jax.fitting.estimation import Estimate, estimate
-from glmm_jax.fitting.information import Flatness
+from glmm_jax.fitting.plateaus import Flatness
 from glmm_jax.inference import notes, summary
 
 
@@ -72,7 +72,9 @@ class Fit:
     def modes(self) -> Any:
         """Each subject's most likely effects, in the order of `data.labels`."""
         with jax.enable_x64(True):
-            return jax.tree.map(np.asarray, jax.vmap(self.model.coordinates.to_effects)(jax.device_put(self.estimate.modes)))
+            return jax.tree.map(
+                np.asarray, jax.vmap(self.model.coordinates.to_effects)(jax.device_put(self.estimate.modes))
+            )
 
     @property
     def boundary(self) -> list[str]:

@@ -14,12 +14,13 @@ def on_parameters(boundary: list[str], unidentified: list[str]) -> list[str]:
     if boundary:
         notes.append(
             f"On a boundary: {listing(boundary)}. The likelihood is highest at an end of the range, such as a variance "
-            "of zero or an infinite coefficient. The value shown is a point on the way and has no standard error."
+            "of zero, a singular covariance or an infinite coefficient. The value shown is a point on the way and has "
+            "no standard error."
         )
     if unidentified:
         notes.append(
-            f"Not identified by these data: {listing(unidentified)}. Other values fit as well, so there is no standard "
-            "error. Fix or remove a redundant parameter."
+            f"Not identified by these data: {listing(unidentified)}. Other values fit about as well, so there is no "
+            "standard error. Fix or remove a redundant parameter."
         )
     return notes
 
@@ -33,8 +34,9 @@ def on_estimate(estimate: Estimate, data: GroupedData) -> list[str]:
         )
     if estimate.stopped_short:
         notes.append(
-            f"The work budget stopped Auto at {estimate.rule} before it could confirm its tolerance. "
-            "Raise gj.Auto(budget=...), or choose a rule yourself."
+            f"Auto stopped at {estimate.rule}, the most that its work budget and its largest rule allow, before it "
+            "could confirm its tolerance. Raise gj.Auto(budget=...) or choose a rule yourself; and try another start, "
+            "for implausible parameters make hard integrals."
         )
     if estimate.failed_check:
         notes.append(f"The fit's accuracy is unknown: the likelihood cannot be computed by {estimate.failed_check}")

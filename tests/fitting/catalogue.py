@@ -6,7 +6,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.stats import norm
+from jax.scipy.stats import gamma, multivariate_normal, norm, poisson
 from scipy import optimize, stats
 
 import glmm_jax as gj
@@ -37,6 +37,17 @@ def gaussian_row(params, b, row):
 
 LOGISTIC = gj.Model(logistic_row, normal_effects, np.zeros(1))
 GAUSSIAN = gj.Model(gaussian_row, normal_effects, np.zeros(1))
+CORRELATED = gj.Model(
+    lambda params, b, row: norm.logpdf(row, b, 0.5).sum(),
+    lambda params, b: multivariate_normal.logpdf(b, jnp.zeros(2), params["cov"]),
+    np.zeros(2),
+)
+FRAILTY = gj.Model(
+    lambda params, b, y: poisson.logpmf(y, b * jnp.exp(params["log_rate"])),
+    lambda params, b: gamma.logpdf(b, params["shape"], scale=1 / params["shape"]),
+    1.0,
+    support=gj.positive,
+)
 TOENAIL_START = {"beta": np.zeros(4), "sd": 1.0}
 GAUSSIAN_START = {"beta": np.zeros(2), "sd": 1.0, "sigma": 1.0}
 

@@ -29,6 +29,25 @@ def test_a_looser_tolerance_takes_fewer_nodes():
     assert abs(loose.log_likelihood - default.log_likelihood) < 2 * loose.integration_error
 
 
+def test_three_nodes_do_not_vouch_for_laplace_on_counts():
+    rng = np.random.default_rng(0)
+    y = rng.poisson(rng.gamma(8, 1 / 8, (300, 1)) * np.full(4, 20))
+    data = gj.group(y.ravel(), np.arange(1200) // 4)
+    fit = gj.fit(c.FRAILTY, {"log_rate": 0.0, "shape": 1.0}, data, constraints={"shape": gj.positive})
+    shape, totals = fit.params["shape"], y.sum(1)
+    exact = stats.nbinom(shape, shape / (shape + 4 * np.exp(fit.params["log_rate"]))).logpmf(totals)
+    exact += stats.multinomial.logpmf(y, totals, [0.25] * 4)
+    assert abs(fit.log_likelihood - exact.sum()) < 2 * fit.integration_error < 0.01
+
+
+def test_probabilities_that_round_to_one_at_far_nodes_do_no_harm():
+    def row(params, b, row):
+        return jax.scipy.stats.bernoulli.logpmf(row["y"], jax.nn.sigmoid(row["x"] @ params["beta"] + b[0]))
+
+    fit = gj.fit(gj.Model(row, c.normal_effects, np.zeros(1)), c.TOENAIL_START, c.toenail(), constraints=c.POSITIVE)
+    assert fit.log_likelihood == pytest.approx(-625.3975, abs=1e-3)
+
+
 def test_heavy_tailed_effects_switch_grid():
     rng = np.random.default_rng(0)
     y = rng.random((200, 3)) < special.expit(1.5 * rng.standard_t(3, (200, 1)))

@@ -7,7 +7,7 @@ import numpyro.distributions as dist
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from jax.scipy.stats import multivariate_normal, norm
+from jax.scipy.stats import norm
 from numpy.testing import assert_allclose
 from scipy import stats
 
@@ -122,12 +122,9 @@ def test_logistic_growth_with_a_random_asymptote_is_gaussian():
 def test_covariance_matrix_constraint_gives_the_sample_covariance():
     # With known residual variance and one observation of each effect, Σ + σ²I is estimated by the mean square.
     y = np.random.default_rng(0).multivariate_normal([0, 0], [[400, 12], [12, 2]], 200)
-    model = gj.Model(
-        lambda params, b, row: norm.logpdf(row, b, 0.5).sum(),
-        lambda params, b: multivariate_normal.logpdf(b, jnp.zeros(2), params["cov"]),
-        np.zeros(2),
+    fit = gj.fit(
+        c.CORRELATED, {"cov": np.eye(2)}, gj.group(y, np.arange(200)), constraints={"cov": gj.covariance_matrix}
     )
-    fit = gj.fit(model, {"cov": np.eye(2)}, gj.group(y, np.arange(200)), constraints={"cov": gj.covariance_matrix})
     total = y.T @ y / 200
     assert fit.n_parameters == 3
     assert_allclose(fit.params["cov"], total - 0.25 * np.eye(2), rtol=1e-5)

@@ -1,5 +1,7 @@
 """Boundaries, redundant parameters, saddles and bad input."""
 
+from dataclasses import make_dataclass
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -139,3 +141,42 @@ def test_a_curved_ridge_is_unidentified():
     assert fit.standard_errors["beta"][0] == pytest.approx(
         np.hypot(fit.params["sd"], fit.params["sigma"]) / 300**0.5, rel=1e-4
     )
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_shape_that_runs_off_stops_before_rounding_takes_over(seed):
+    y = np.random.default_rng(seed).binomial(5, 0.6, 120)  # less variable than Poisson counts
+    with pytest.warns(gj.FitWarning, match="On a boundary: shape"):
+        fit = gj.fit(
+            c.FRAILTY,
+            {"log_rate": 0.0, "shape": 1.0},
+            gj.group(y, np.arange(120) // 4),
+            constraints={"shape": gj.positive},
+        )
+    assert fit.converged and fit.log_likelihood == pytest.approx(stats.poisson(y.mean()).logpmf(y).sum(), abs=1e-4)
+    assert fit.standard_errors["log_rate"] == pytest.approx(y.sum() ** -0.5, rel=1e-3)
+
+
+def test_a_singular_covariance_is_a_boundary():
+    # The data's smaller principal variance is below the known residual one.
+    y = np.random.default_rng(0).normal(size=(200, 2)) @ [[2, 1], [0, 0.2]]
+    with pytest.warns(gj.FitWarning, match=r"On a boundary: cov\[1, 1\]"):
+        fit = gj.fit(
+            c.CORRELATED, {"cov": np.eye(2)}, gj.group(y, np.arange(200)), constraints={"cov": gj.covariance_matrix}
+        )
+    values, vectors = np.linalg.eigh(y.T @ y / 200)
+    assert_allclose(fit.params["cov"], (values[1] - 0.25) * np.outer(vectors[:, 1], vectors[:, 1]), atol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_single_precision_leaves_a_plateau_too(seed):
+    rows, labels = c.gaussian_rows(seed)
+    rows["y"] += 100
+    single = gj.fit(c.GAUSSIAN, c.GAUSSIAN_START, gj.group(rows, labels, dtype=np.float32), constraints=c.BOTH_POSITIVE)
+    assert single.log_likelihood == pytest.approx(fit_gaussian(rows).log_likelihood, abs=0.01)
+
+
+def test_parameters_that_jax_cannot_see_are_refused():
+    hidden = make_dataclass("Hidden", ["beta", "sd", "sigma"])(np.zeros(2), 1.0, 1.0)
+    with pytest.raises(TypeError, match="register_dataclass"):
+        fit_gaussian(start=hidden)
