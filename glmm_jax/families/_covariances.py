@@ -27,6 +27,7 @@ class Covariance(ABC):
 
     size: int
     name: ClassVar[str]
+    triangular: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if self.size < 1:
@@ -41,23 +42,30 @@ class Covariance(ABC):
         return []
 
     @abstractmethod
-    def _entries(self, theta: Array) -> Entries: ...
+    def _factor(self, theta: Any) -> Any:
+        """L by whole-array operations, so that compiling it takes no longer for many effects than for few."""
+
+    def _entries(self, theta: Array) -> Entries:
+        factor = self._factor(theta)
+        return {(i, j): factor[i, j] for i in range(self.size) for j in range(i + 1 if self.triangular else self.size)}
 
     @property
     def n_parameters(self) -> int:
         return self.start().size
 
-    def entries(self, theta: Any) -> Entries:
-        """The entries of L that are not structurally zero, by (row, column)."""
+    def _checked(self, theta: Any) -> Any:
         theta = theta if isinstance(theta, np.ndarray) else jnp.asarray(theta)
         if theta.shape != (self.n_parameters,):
             raise ValueError(f"theta for {self} must have shape ({self.n_parameters},), not {theta.shape}.")
-        return self._entries(theta)
+        return theta
+
+    def entries(self, theta: Any) -> Entries:
+        """The entries of L that are not structurally zero, by (row, column)."""
+        return self._entries(self._checked(theta))
 
     def factor(self, theta: Any) -> Any:
         """The square matrix L; in NumPy if `theta` is."""
-        entries, indices = self.entries(theta), range(self.size)
-        return namespace(*entries.values()).array([[entries.get((i, j), 0.0) for j in indices] for i in indices])
+        return self._factor(self._checked(theta))
 
     def apply(self, theta: Any, u: Any) -> list[Array]:
         """L u as a list of scalars."""
@@ -91,6 +99,10 @@ class Unstructured(Covariance):
     def start(self, sd: float = 1.0) -> np.ndarray:
         return sd * np.eye(self.size)[np.tril_indices(self.size)]
 
+    def _factor(self, theta: Any) -> Any:
+        i, j = np.indices((self.size, self.size))
+        return namespace(theta).tril(theta[i * (i + 1) // 2 + j])
+
     def _entries(self, theta: Array) -> Entries:
         return {(i, j): theta[i * (i + 1) // 2 + j] for i in range(self.size) for j in range(i + 1)}
 
@@ -102,6 +114,9 @@ class Diagonal(Covariance):
 
     def start(self, sd: float = 1.0) -> np.ndarray:
         return np.full(self.size, float(sd))
+
+    def _factor(self, theta: Any) -> Any:
+        return namespace(theta).diag(theta)
 
     def _entries(self, theta: Array) -> Entries:
         return {(i, i): theta[i] for i in range(self.size)}
@@ -115,6 +130,7 @@ class CompoundSymmetry(Covariance):
     """
 
     name = "cs"
+    triangular = False
 
     def start(self, sd: float = 1.0) -> np.ndarray:
         shares = [math.acos(left**-0.5) for left in range(self.size, 1, -1)]
@@ -129,19 +145,16 @@ class CompoundSymmetry(Covariance):
         angles = np.arccos(np.sqrt(shares / left))[:, :-1]
         return [np.array([sd, *row, correlation]) for row in angles for correlation in (0.3, 1.45)]
 
-    def _entries(self, theta: Array) -> Entries:
+    def _factor(self, theta: Any) -> Any:
         q, xp = self.size, namespace(theta)
         if q == 1:
-            return {(0, 0): theta[0]}
-        sds, left = [], q * theta[0]
-        for k in range(1, q):
-            sds.append(left * xp.cos(theta[k]) ** 2)
-            left = left * xp.sin(theta[k]) ** 2
-        sds.append(left)
+            return theta[:, None]
+        left = xp.cumprod(xp.append(q * theta[0], xp.sin(theta[1:q]) ** 2))
+        sds = left * xp.append(xp.cos(theta[1:q]) ** 2, 1)
         # The correlation matrix has eigenvalue along² on the vector of ones and across² beside it; their trace is q.
         along, across = math.sqrt(q) * xp.cos(theta[q]), math.sqrt(q / (q - 1)) * xp.sin(theta[q])
         common = (along - across) / q
-        return {(i, j): sds[i] * (common + across if i == j else common) for i in range(q) for j in range(q)}
+        return sds[:, None] * (common + across * xp.eye(q, dtype=sds.dtype))
 
 
 class Autoregressive(Covariance):
@@ -155,15 +168,13 @@ class Autoregressive(Covariance):
     def other_starts(self, sd: float = 1.0) -> list[np.ndarray]:
         return [np.array([sd, angle]) for angle in (1.3, -1.3)] if self.size > 1 else []
 
-    def _entries(self, theta: Array) -> Entries:
-        if self.size == 1:
-            return {(0, 0): theta[0]}
-        xp = namespace(theta)
-        first, rho = [theta[0]], xp.sin(theta[1])
-        for _ in range(1, self.size):
-            first.append(first[-1] * rho)
-        later = [entry * xp.cos(theta[1]) for entry in first[:-1]]
-        return {(i, j): later[i - j] if j else first[i] for i in range(self.size) for j in range(i + 1)}
+    def _factor(self, theta: Any) -> Any:
+        q, xp = self.size, namespace(theta)
+        if q == 1:
+            return theta[:, None]
+        first = xp.cumprod(xp.append(theta[0], xp.full(q - 1, xp.sin(theta[1]))))
+        i, j = np.indices((q, q))
+        return xp.tril(first[abs(i - j)] * xp.where(j == 0, 1, xp.cos(theta[1])))
 
 
 _STRUCTURES: dict[str, Any] = {kind.name: kind for kind in (Unstructured, Diagonal, CompoundSymmetry, Autoregressive)}

@@ -16,6 +16,7 @@ from glmm_jax.engine.data import GroupedData
 from glmm_jax.engine.grouping import group
 from glmm_jax.engine.labels import LabelTable
 from glmm_jax.engine.model import Model
+from glmm_jax.engine.tracing import MAX_UNROLLED
 from glmm_jax.families import Family, Inputs
 from glmm_jax.formula.design import Design
 from glmm_jax.formula.outcome import Outcome
@@ -88,9 +89,13 @@ def build_model(family: Family, submodels: dict[str, Submodel]) -> Model:
         if "offset" in columns:
             parts.append(columns["offset"])
         for k, (structure, has_one) in enumerate(terms):
-            z = [1.0] * has_one + list(columns.get(f"z{k}", ()))
-            loadings = structure.loadings(params["random"][role][k], z, jnp.asarray(unit)[0])
-            parts += [loading * u[j] for j, loading in enumerate(loadings, spans[role, k].start)]
+            theta, z, span = params["random"][role][k], columns.get(f"z{k}", np.zeros(0)), spans[role, k]
+            if structure.size > MAX_UNROLLED:  # entry by entry, the program would grow as the square of the size
+                z = jnp.append(jnp.ones(int(has_one)), z)
+                parts.append(z @ (unit * structure.factor(theta)) @ u[span])
+            else:
+                loadings = structure.loadings(theta, [1.0] * has_one + list(z), jnp.asarray(unit)[0])
+                parts += [loading * u[j] for j, loading in enumerate(loadings, span.start)]
         return sum(parts[1:], parts[0]) if parts else 0.0
 
     def log_likelihood(params: Any, u: Any, row: Any) -> Any:
