@@ -42,6 +42,7 @@ _ALIASES = {
     "t_family": "student_t",
     "beta_family": "beta",
     "betabinomial": "beta_binomial",
+    "zigamma": "gamma",
     "nbinom2": "negative_binomial",
     "nbinom1": "negative_binomial1",
     "truncated_nbinom2": "truncated_negative_binomial",

@@ -29,6 +29,12 @@ class Component:
         return [prefix + name for name in self.effects.term.columns.names]
 
     @property
+    def sd_names(self) -> list[str]:
+        """A name for each free standard deviation; an autoregression has one."""
+        names = self.names
+        return [f"ar1({', '.join(names[:1] + names[1:][-1:])})"] if self.effects.structure.name == "ar1" else names
+
+    @property
     def pairs(self) -> list[tuple[int, int]]:
         """One pair of effects for each free correlation."""
         structure, size = self.effects.structure.name, len(self.sd)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,11 @@ from glmm_jax.formula.errors import DataError, listing
 from glmm_jax.formula.frames import Table
 
 MAX_NUMBERED_LEVELS = 12
+MANY_LEVELS = 50
 
 _WHOLE = re.compile(r"[-+]?\d+")
 _NUMBER = re.compile(r"[-+−(<>≤≥$€£\s]{0,4}[.,]?\d[\d.,'’\s]*(?:[eE][-+]?\d+)?[%$€£)\s]{0,3}")
-_MEASURE = re.compile(r"[-+−]?\d*[.,]\d+ ?\D{1,8}")  # a decimal and its unit
+_MEASURE = re.compile(r"[-+−]?(?:\d*[.,]\d+ ?|\d+ )\D{1,8}")  # a number and its unit
 _MISSING = {"", "-", "--", "–", "—", ".", "?", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "missing"}
 
 
@@ -47,6 +48,16 @@ def as_factor(column: pd.Series) -> Factor:
     elif levels.dtype.kind == "f" and np.all((levels == np.rint(levels)) & (np.abs(levels) <= 2**53)):
         levels = levels.astype(np.int64)  # a missing value makes pandas hold whole numbers as floats
     return Factor(codes, levels, alphabetical=levels.inferred_type == "string")
+
+
+def in_reading_order(factor: Factor) -> Factor:
+    """Text levels as a reader would order them: whole numbers by value, and "no" before "Yes"."""
+    if not factor.alphabetical:
+        return factor
+    labels = [label.strip().casefold() for label in factor.levels.tolist()]
+    if all(map(_WHOLE.fullmatch, labels)):
+        return factor.reordered(np.argsort([float(label) for label in labels], kind="stable"), ordered=True)
+    return replace(factor.reordered(np.argsort(labels, kind="stable"), factor.ordered), alphabetical=True)
 
 
 def interaction(factors: Sequence[Factor], names: Sequence[str]) -> Factor:
@@ -91,7 +102,7 @@ def label_notes(factor: Factor, name: str) -> list[str]:
 
 
 def check_text_is_labels(factor: Factor, name: str, table: Table) -> list[str]:
-    """Refuses text that is mostly numbers. A few whole numbers, or declared categories, pass with a note."""
+    """Refuses text that is mostly numbers. A few whole numbers, or a few declared categories, pass with a note."""
     if factor.levels.inferred_type != "string":
         return []
     labels = [label.strip() for label in factor.levels.tolist()]
@@ -101,12 +112,13 @@ def check_text_is_labels(factor: Factor, name: str, table: Table) -> list[str]:
         number |= measured
     blank = np.array([label.casefold() in _MISSING for label in labels])
     if not number.any() or (2 * number.sum() < np.sum(~blank) and number[factor.codes].mean() < 0.5):
-        return []
+        many = factor.alphabetical and len(labels) > MANY_LEVELS
+        return [f"Column {name!r} holds text, and is used as a factor with {len(labels):,} levels."] if many else []
     whole = sum(bool(_WHOLE.fullmatch(label)) for label in labels)
     numbering = whole == number.sum() <= MAX_NUMBERED_LEVELS and not blank.any()
     if not factor.alphabetical and whole == len(labels):
         return []
-    if numbering or not factor.alphabetical:
+    if numbering or (not factor.alphabetical and (factor.ordered or len(labels) <= MANY_LEVELS)):
         return [f"Column {name!r} holds numbers as text, and is used as a factor with {len(labels):,} levels."]
     raise DataError(
         f"Column {name!r} looks numeric but arrived as text{why_text(factor, table)}. "

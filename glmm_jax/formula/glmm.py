@@ -14,7 +14,7 @@ from glmm_jax.formula.design import build_design
 from glmm_jax.formula.errors import FormulaError, listing
 from glmm_jax.formula.evaluation import Functions
 from glmm_jax.formula.model import build_data, build_model, is_linear, restarts, start_params
-from glmm_jax.formula.outcome import read_outcome, with_zeros
+from glmm_jax.formula.outcome import read_outcome, submodel_formula, with_zeros
 from glmm_jax.formula.reml import restriction
 from glmm_jax.formula.result import FormulaFit
 from glmm_jax.formula.start import start_submodels
@@ -77,12 +77,13 @@ def glmm(
             raise TypeError(f"{name} must be True or False, not {flag!r}.")
     if not isinstance(method, Auto):
         check_rule(method)
+    zero_inflation = submodel_formula(zero_inflation, "zero_inflation")
     family = with_zeros(get_family(family, link), zero_inflation, hurdle)
     design = build_design(
         formula,
         frame,
         zero_inflation="~ 1" if zero_inflation is None and family.takes_zero_logit else zero_inflation,
-        dispersion=dispersion,
+        dispersion=submodel_formula(dispersion, "dispersion"),
         columns={"trials": trials, "frequency": frequency, "precision": precision, "group_weights": group_weights},
         functions=functions,
     )

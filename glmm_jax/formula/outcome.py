@@ -9,6 +9,7 @@ from glmm_jax import families
 from glmm_jax.families import Family
 from glmm_jax.formula.design import Design
 from glmm_jax.formula.errors import DataError, FormulaError, count_rows, listing
+from glmm_jax.formula.terms import parse_formula
 
 MAX_ORDINAL_LEVELS = 200
 
@@ -19,6 +20,21 @@ class Outcome:
     y: np.ndarray  # successes for a binomial family, level numbers for an ordinal one
     trials: np.ndarray | None = None
     levels: pd.Index | None = None
+
+
+def submodel_formula(text: str | None, role: str) -> str | None:
+    """As in glmmTMB, "~ 0" means that the part is absent, not that its linear predictor is zero."""
+    if text is None:
+        return None
+    parsed = parse_formula(text, role)
+    if parsed.response is not None or parsed.terms or parsed.offsets or parsed.bars:
+        return text
+    if role == "dispersion":
+        raise FormulaError(
+            f"dispersion={text!r} is not supported: the dispersion cannot be zero. To hold it at known values, "
+            'give their log as an offset, as in "~ 0 + offset(log(se))".'
+        )
+    return None
 
 
 def with_zeros(family: Family, zero_inflation: str | None, hurdle: bool) -> Family:
@@ -45,7 +61,8 @@ def read_outcome(design: Design, family: Family) -> Outcome:
     elif response.levels is not None:
         raise DataError(
             f"The response {response.name!r} holds the labels {listing(response.levels.tolist())}, but the "
-            f'{family.name} family needs numbers. Labels suit family="binomial" or "ordinal".'
+            f"{family.name} family needs numbers. Convert numbers that arrived as text; labels suit "
+            'family="binomial" or "ordinal".'
         )
     else:
         outcome = Outcome(family, response.values)
@@ -54,7 +71,10 @@ def read_outcome(design: Design, family: Family) -> Outcome:
         expected = "whole numbers that are not negative"
         if outcome.trials is None:
             expected = "0 or 1 (for counts write cbind(successes, failures), and for proportions give trials=)"
-    _refuse(design, outcome.family.invalid(outcome.y, outcome.trials), f"{expected} under the {family.name} family")
+    invalid = outcome.family.invalid(outcome.y, outcome.trials)
+    only_zeros = invalid.any() and response.kind == "numeric" and not response.values[invalid].any()
+    hint = " For a model of the zeros too, use hurdle=True." if only_zeros else ""
+    _refuse(design, invalid, f"{expected} under the {family.name} family", hint)
     return outcome
 
 
@@ -67,13 +87,13 @@ def _check_options(design: Design, family: Family) -> None:
         raise FormulaError(f"The {family.name} family has no dispersion parameter for dispersion= to predict.")
 
 
-def _refuse(design: Design, faulty: np.ndarray, expected: str) -> None:
+def _refuse(design: Design, faulty: np.ndarray, expected: str, hint: str = "") -> None:
     if faulty.any():
         first = int(faulty.argmax())
         raise DataError(
             f"The response {design.response.name!r} must be {expected}, but is "
             f"{design.response.values[first].tolist()} in row {design.index[first : first + 1].tolist()[0]!r} "
-            f"({count_rows(int(faulty.sum()))} in all)."
+            f"({count_rows(int(faulty.sum()))} in all).{hint}"
         )
 
 
@@ -106,7 +126,7 @@ def _ordered_levels(design: Design, family: Family) -> Outcome:
         _refuse(design, codes != np.rint(codes), "whole numbers or ordered labels under the ordinal family")
         numbers, codes = np.unique(codes, return_inverse=True)
         levels = pd.Index(numbers.astype(np.int64))
-    elif len(levels) > 2 and levels.inferred_type == "string" and levels.is_monotonic_increasing > response.ordered:
+    elif len(levels) > 2 and not response.ordered:
         raise DataError(
             f"The levels of {response.name!r} have only their alphabetical order: {listing(levels.tolist())}. "
             "Give their order with an ordered categorical, or with ordered(y, levels=c(...))."

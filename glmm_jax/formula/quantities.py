@@ -115,9 +115,7 @@ class Quantities:
         return find_ordinal_separation(design.predictors["mean"].fixed.matrix[:, 1:], self._outcome.y)
 
     def _deviations(self, component: Component) -> list[Quantity]:
-        names, group = component.names, component.effects.term.group
-        if component.effects.structure.name == "ar1":
-            names = [f"ar1({', '.join(names[:1] + names[1:][-1:])})"]
+        names, group = component.sd_names, component.effects.term.group
         return [
             Quantity(
                 "sd",

@@ -32,10 +32,10 @@ def answers(fit: "FormulaFit") -> list[str]:
     found = []
     for component in fit.quantities.components:
         if component.singular:
-            zero = [name for name, sd in zip(component.names, component.sd, strict=True) if sd == 0]
+            zero = [name for name, sd in zip(component.sd_names, component.sd, strict=False) if sd == 0]
             cause = f"the standard deviation of {notes.listing(zero)} is estimated at zero"
             if not zero:
-                cause = f"the correlations of {notes.listing(component.names)} are at the end of their range"
+                cause = f"the correlations of {notes.listing(component.sd_names)} are at the end of their range"
             found.append(
                 f"Singular fit: for {component.effects.term.group}, {cause}. This is the maximum of the likelihood, "
                 "and a simpler random term fits as well. Other standard errors hold it there."
@@ -126,10 +126,10 @@ def _random_table(fit: "FormulaFit") -> Table:
     rows = [["Random effects", "Variance", "Std. dev.", "Correlation"]]
     for component in fit.quantities.components:
         structure = component.effects.structure.name
-        for k, (name, sd) in enumerate(zip(component.names, component.sd, strict=True)):
+        for k, (name, sd) in enumerate(zip(component.sd_names, component.sd, strict=False)):
             pairs = [pair for pair in component.pairs if (pair[1] == k if structure == "us" else k == 0)]
             cells = [f"{r:.3f}" if np.isfinite(r := component.correlation[pair]) else "-" for pair in pairs]
-            cells += [f"({structure})"] if cells and structure != "us" else []
+            cells += ["(cs)"] if cells and structure == "cs" else []
             rows.append([f"{name} | {component.effects.term.group}", number(sd**2), number(sd), *cells])
     width = max(map(len, rows[1:]))
     return Table([(row + [""] * width)[:width] for row in rows])

@@ -8,7 +8,7 @@ import pandas as pd
 
 from glmm_jax.formula.errors import DataError, FormulaError
 from glmm_jax.formula.evaluation import Evaluator
-from glmm_jax.formula.factors import Factor
+from glmm_jax.formula.factors import Factor, in_reading_order
 from glmm_jax.formula.syntax import Node
 
 
@@ -28,7 +28,7 @@ class Response:
     kind: Literal["numeric", "factor", "cbind", "censored"]
     values: np.ndarray
     levels: pd.Index | None = None
-    ordered: bool = False
+    ordered: bool = False  # whether the order of the levels is more than alphabetical
 
 
 def response_parts(node: Node) -> tuple[Node, ...]:
@@ -66,7 +66,9 @@ def build_response(node: Node, evaluator: Evaluator) -> Response:
         return Response(node.label, "numeric", value.copy())
     if len(value.levels) < 2:
         raise DataError(f"The response {node.label!r} has only one level, {str(value.levels[0])!r}, in the rows used.")
-    return Response(node.label, "factor", value.codes.astype(np.float64), value.levels, value.ordered)
+    value = in_reading_order(value)
+    unordered = value.alphabetical or (value.levels.inferred_type == "string" and value.levels.is_monotonic_increasing)
+    return Response(node.label, "factor", value.codes.astype(np.float64), value.levels, value.ordered or not unordered)
 
 
 def _bound(node: Node, open_end: float, evaluator: Evaluator) -> np.ndarray:

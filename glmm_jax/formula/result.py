@@ -126,7 +126,7 @@ class FormulaFit(Fit):
                 if component.pairs:
                     row |= {f"corr[{other}]": component.correlation[k, j] for j, other in enumerate(component.names)}
                 rows.append(row)
-        return pd.DataFrame(rows, columns=None if rows else ["group", "term", "sd"])
+        return pd.DataFrame(rows, columns=None if rows else ["group", "term", "sd"]).astype({"sd": float})
 
     @property
     def random_effects(self) -> dict[str, pd.DataFrame]:

@@ -96,6 +96,8 @@ def changed(name, value):
         ("y ~ x", sample().astype({"x": str}), "'x' looks numeric"),
         ("y ~ x", sample().assign(x=[f"{x} mg" for x in np.arange(60) / 4]), "'x' looks numeric"),
         ("y ~ x", sample().assign(x=pd.date_range("2020", periods=60)), "'x' holds dates"),
+        ("y ~ x", sample().assign(x=[f"{x} mg" for x in range(60)]), "'x' looks numeric"),
+        ("y ~ x", sample().astype({"x": str}).astype({"x": "category"}), "'x' looks numeric"),
         ("y ~ x", sample().assign(x=1j), "'x' holds complex"),
         ("y ~ x", sample().assign(x=[[1]] * 60), "'x' must hold one value per row"),
         ("y ~ x", sample().iloc[:0], "no rows"),
@@ -128,7 +130,8 @@ def test_bad_data_names_its_fault(formula, frame, message):
         ("y ~ (1 | f)", changed("f", "NA"), "'NA' counts as a level"),
         ("y ~ n", sample().astype({"n": str}), "used as a factor with 7 levels"),
         ("y ~ n", changed("n", "8+"), "used as a factor with 8 levels"),
-        ("y ~ x", sample().astype({"x": str}).astype({"x": "category"}), "used as a factor with 60 levels"),
+        ("y ~ x", sample(20).astype({"x": str}).astype({"x": "category"}), "used as a factor with 20 levels"),
+        ("y ~ x", sample().assign(x=pd.date_range("2020", periods=60).astype(str)), "a factor with 60 levels"),
     ],
 )
 def test_doubtful_labels_are_pointed_out(formula, frame, note):

@@ -167,6 +167,7 @@ def test_labels_stay_text_in_a_notebook():
         ("y ~ x + (1 | g)", {"zero_inflation": "~ (1 | f)"}, "Several grouping factors"),
         ("y ~ x", {"family": "poisson"}, "'y' must be whole numbers from 0 under the poisson family.*row 0"),
         ("y ~ x", {"family": "gamma"}, "'y' must be positive"),
+        ("count ~ x", {"family": "gamma"}, "'count' must be positive.*hurdle=True"),
         ("count ~ x", {"family": "binomial"}, "'count' must be 0 or 1.*cbind"),
         ("cbind(count, 1 - count) ~ x", {"family": "binomial"}, "not negative"),
         ("count ~ x", {"family": "binomial", "trials": "n"}, "must be a proportion"),
@@ -193,3 +194,41 @@ def test_refusals_name_the_cause(formula, options, message):
 def test_weights_explains_the_four_kinds():
     with pytest.raises(TypeError, match=r"(?s)trials=.*frequency=.*precision=.*group_weights="):
         gj.glmm("y ~ x", clustered(), weights="z")
+
+
+def test_an_empty_formula_means_no_zero_inflation_and_no_dispersion():
+    frame = clustered()
+    assert_same_fit(
+        gj.glmm("count ~ x", frame, "poisson", zero_inflation="~ 0"), gj.glmm("count ~ x", frame, "poisson")
+    )
+    with pytest.raises(gj.FormulaError, match="dispersion cannot be zero"):
+        gj.glmm("y ~ x", frame, dispersion="~ 0")
+
+
+def test_known_standard_errors_give_the_weighted_mean():
+    frame = clustered().assign(se=lambda f: np.exp(f.z))
+    fit = gj.glmm("y ~ 1", frame, dispersion="~ 0 + offset(log(se))")
+    assert fit.coef["Intercept"] == pytest.approx(np.average(frame.y, weights=frame.se**-2), abs=1e-5)
+
+
+def test_text_responses_are_in_reading_order():
+    frame = clustered().assign(
+        answer=lambda f: np.where(f.binary, "Yes", "no"), score=lambda f: 8 + f["count"].clip(0, 3)
+    )
+    assert_same_fit(gj.glmm("answer ~ x", frame, "binomial"), gj.glmm("binary ~ x", frame, "binomial"))
+    assert_same_fit(*(gj.glmm("score ~ x", f, "ordinal") for f in (frame, frame.astype({"score": str}))))
+
+
+def test_a_long_autoregression_matches_dense_algebra_and_takes_one_line():
+    rng, lag = np.random.default_rng(0), np.abs(np.subtract.outer(range(30), range(30)))
+    y = rng.multivariate_normal(np.ones(30), 4 * 0.7**lag + np.eye(30), 10)
+    frame = {"y": y.ravel(), "t": np.tile(range(30), 10), "g": np.repeat(range(10), 30)}
+    fit = gj.glmm("y ~ ar1(0 + factor(t) | g)", frame)
+
+    def loss(p):
+        return -stats.multivariate_normal(np.full(30, p[0]), p[1] ** 2 * p[2] ** lag + p[3] ** 2 * np.eye(30)).logpdf(y)
+
+    best = optimize.minimize(lambda p: loss(p).sum(), [1, 2, 0.7, 1], bounds=[(0, 2), (1, 3), (0, 0.9), (0.1, 2)])
+    assert fit.log_likelihood == pytest.approx(-best.fun, abs=1e-5)
+    np.testing.assert_allclose(jax.tree.leaves(fit.params), best.x, atol=1e-3)
+    assert str(fit.summary()).count("factor(t)[") == 2
