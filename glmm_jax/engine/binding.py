@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from glmm_jax.engine import tiling
+from glmm_jax.engine import lapack, tiling
 from glmm_jax.engine.curvature import Dense, Unrolled
 from glmm_jax.engine.data import GroupedData
 from glmm_jax.engine.derivatives import is_float, replacing
@@ -86,7 +86,9 @@ def bind(model: Model, params: Any, data: GroupedData) -> Problem:
         _check_code(terms, inputs, dtype)
         budget = tiling.rows_per_tile()
         per_slot = 4 * q * q + sum(term.size(set(term.varying).intersection(term.inner.inputs)) for term in terms)
-        block = layout(*shape, budget, max(_NUMBERS_PER_ROW * budget // per_slot, 1))
+        batches = [lapack.max_batch(lapack.largest_side(term), q) for term in terms]
+        slots = min(max(_NUMBERS_PER_ROW * budget // per_slot, 1), lapack.max_batch(q * (q > MAX_UNROLLED)), *batches)
+        block = layout(*shape, budget if model.whole_subjects else min(budget, batches[1]), slots)
         return Piece(Integrand(terms, algebra, model.whole_subjects, data.has_empty_subjects), block, inputs)
 
     if model.whole_subjects:

@@ -130,7 +130,7 @@ def _average(integrand: Integrand, tile: Tile, peak: Peak, points: Points, f: An
         return jax.tree.map(lambda x: x.sum(0), jax.vmap(term)(k))
 
     zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(term, jnp.int32(0)))
-    total, sums = fold(tile, points, lambda sums, k: jax.tree.map(jnp.add, sums, chunk(k)), zeros)
+    total, sums = fold(integrand, tile, points, lambda sums, k: jax.tree.map(jnp.add, sums, chunk(k)), zeros)
     return jax.tree.map(lambda x: x / lanewise(jnp.where(total > 0, total, 1), x), sums), result.status
 
 

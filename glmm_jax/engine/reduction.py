@@ -16,6 +16,7 @@ from jax.ad_checkpoint import checkpoint_name
 from glmm_jax.engine.curvature import Vector
 from glmm_jax.engine.derivatives import lanewise, moving_positions, picked, replacing, zero_tangent
 from glmm_jax.engine.integrand import Integrand, Parts
+from glmm_jax.engine.lapack import FACTORISATIONS
 from glmm_jax.engine.log_weights import safe_shift
 from glmm_jax.engine.loops import opaque
 from glmm_jax.engine.points import REPLICATES, Draws, Points
@@ -57,15 +58,17 @@ def place(integrand: Integrand, frame: Frame, z: jax.Array) -> Vector:
     )
 
 
-def chunk_size(tile: Tile, points: Points) -> int:
+def chunk_size(integrand: Integrand, tile: Tile, points: Points) -> int:
     """A power of two that brings a small tile up to the usual amount of work."""
+    if any(term.inner.primitives & FACTORISATIONS for term in integrand.terms):
+        return 1  # points would multiply LAPACK's batch
     wanted = min(max(rows_per_tile() // tile.mask.size, 1), points.static_count or 16, 256)
     return 1 << (wanted.bit_length() - 1)
 
 
-def fold(tile: Tile, points: Points, visit: Callable[[Any, jax.Array], Any], state: Any) -> Any:
+def fold(integrand: Integrand, tile: Tile, points: Points, visit: Callable[[Any, jax.Array], Any], state: Any) -> Any:
     """Apply `visit(state, numbers)` to every chunk of point numbers. The last chunk may run past the count."""
-    size = chunk_size(tile, points)
+    size = chunk_size(integrand, tile, points)
     count = points.static_count or points.count.astype(jnp.int32)
 
     def step(chunk: jax.Array, state: Any) -> Any:
@@ -167,7 +170,7 @@ def _accumulate(
         replicates=jnp.zeros((REPLICATES, 1), zeros.dtype) + zeros if sampled else None,
         tail=jnp.full((_TAIL_BINS, *zeros.shape), -jnp.inf, zeros.dtype) if sampled and with_tail else None,
     )
-    return fold(tile, points, visit, (sums, [jnp.zeros_like(x) for x in moving]))
+    return fold(integrand, tile, points, visit, (sums, [jnp.zeros_like(x) for x in moving]))
 
 
 def _log_total(sums: Sums) -> jax.Array:

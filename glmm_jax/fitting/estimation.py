@@ -27,6 +27,7 @@ from glmm_jax.fitting.with_optax import OptaxAscent
 MAX_DENSE = 1000  # parameters
 _CONVERGED = 1e-4  # a Newton decrement that leaves every estimate within 0.01 standard errors of the maximum
 _MAX_ROUNDS = 20
+_COSTLY = 10**6  # rows times points, from which a fit that will not settle is given up sooner
 
 
 @dataclass(frozen=True)
@@ -125,7 +126,8 @@ class _Estimation:
                 if searches:
                     continue
             self._measure()
-            last = round_ >= _MAX_ROUNDS - 2 or not self.steps_left
+            patience = _MAX_ROUNDS - 2 if self.objective.cost(self.point.rule) < _COSTLY else 5
+            last = round_ >= patience or not self.steps_left
             short = self.metric.decrement(self.point) > 10 * self.tolerance
             unfinished = short and self.climb is ascend and (moved or not round_)
             if not last and (self._leave_false_maximum() or unfinished):

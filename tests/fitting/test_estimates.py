@@ -175,3 +175,24 @@ def test_ragged_subjects_across_several_batches():
     fit = gj.fit(c.GAUSSIAN, c.GAUSSIAN_START, gj.group(rows, labels), constraints=c.BOTH_POSITIVE)
     assert fit.log_likelihood == pytest.approx(value, abs=1e-5)
     assert_allclose(c.flat(fit.standard_errors), np.sqrt(np.diag(covariance)), rtol=1e-3)
+
+
+def test_a_cholesky_factor_for_each_subject():
+    # Large enough that jaxlib would spread one batch of factorisations over its threads, and wait for ever.
+    rng = np.random.default_rng(0)
+    times = np.cumsum(rng.uniform(0.5, 1.5, (300, 30)), axis=1)
+    gaps = np.abs(times[:, :, None] - times[:, None])
+    y = (np.linalg.cholesky(np.exp(-gaps / 2) + 1) @ rng.normal(size=(300, 30, 1)))[..., 0]
+
+    def subject(params, b, rows, mask):
+        correlation = jnp.exp(-jnp.abs(rows["t"][:, None] - rows["t"]) / params["range"])
+        return jax.scipy.stats.multivariate_normal.logpdf(rows["y"], b * mask, correlation)
+
+    model = gj.Model.per_subject(subject, c.normal_effects, 0.0)
+    data = gj.group({"t": times.ravel(), "y": y.ravel()}, by=np.arange(9000) // 30)
+    fit = gj.fit(model, {"range": 1.0, "sd": 0.5}, data, gj.Laplace(), constraints=gj.positive)
+    covariances = np.exp(-gaps / fit.params["range"]) + fit.params["sd"] ** 2
+    assert fit.log_likelihood == pytest.approx(
+        sum(stats.multivariate_normal(cov=v).logpdf(r) for v, r in zip(covariances, y, strict=True))
+    )
+    assert abs(fit.params["range"] - 2) < 3 * fit.standard_errors["range"]

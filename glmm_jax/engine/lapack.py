@@ -1,0 +1,28 @@
+"""Keep batched LAPACK calls small enough to run on the calling thread.
+
+On a CPU, jaxlib splits a batch of more than 200,000 operations over XLA's thread pool and waits for it. When every
+thread of that pool is waiting so, as happens readily on two cores, the process hangs for ever.
+"""
+
+import sys
+
+import jax
+
+from glmm_jax.engine.terms import Term
+
+FACTORISATIONS = frozenset({"cholesky", "eig", "eigh", "geqrf", "householder_product", "lu", "qr", "svd"})
+_CALLS = FACTORISATIONS | {"triangular_solve"}
+_INLINE_OPERATIONS = 200_000
+
+
+def max_batch(side: int, effects: int = 1) -> int:
+    """How many matrices of this side one call may take, with the right-hand sides that derivatives add."""
+    cost = 4 * side**2 * max(side, effects**2)
+    return max(_INLINE_OPERATIONS // cost, 1) if side and jax.default_backend() == "cpu" else sys.maxsize
+
+
+def largest_side(term: Term) -> int:
+    """Of the matrices that the term hands to LAPACK for each subject or row; 0 if there are none."""
+    steps = [step for part in (term.fixed, term.hoisted, term.inner) for step in part.steps]
+    nodes = [node for step in steps if step.operation.primitives & _CALLS for node in (*step.inputs, *step.outputs)]
+    return max((max(term.inner.types[node].shape, default=1) for node in nodes), default=0)
