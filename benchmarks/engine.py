@@ -52,32 +52,21 @@ class Case:
             transform(lambda params, data, start: gj.log_marginal(self.model, params, data, method, start=start))
         )
 
-    def call(self, method, transform=lambda f: f, cold=False):
-        return partial(self.jitted(method, transform), self.params, self.data, self.modes * (not cold))
+    def call(self, method, transform=lambda f: f):
+        return partial(self.jitted(method, transform), self.params, self.data, self.modes)
 
 
 def laplace(cases: list[Case]) -> None:
     for case in cases:
-        for start, cold in (("last modes", False), ("zero", True)):
-            baseline = jax.jit(jax.value_and_grad(partial(plain.laplace, case.workload)))
-            times = race(
-                {
-                    "ours": case.call(gj.Laplace(), jax.value_and_grad, cold),
-                    "plain": partial(baseline, case.params, case.rows_by_subject(), case.modes * (not cold)),
-                },
-                rounds=21 if not cold else 3,
-            )
-            ours, theirs = times.values()
-            agree = all(jax.tree.leaves(jax.tree.map(partial(np.allclose, rtol=1e-6), ours.result, theirs.result)))
-            verdict = at_least(theirs.warm / ours.warm, 4) if agree else ("plain Newton fails", "")
-            assert agree or cold, "the baseline and the engine disagree"
-            print_row(
-                f"{case.name}: Laplace value and gradient, from {start}",
-                both(ours),
-                "plain JAX",
-                both(theirs),
-                *verdict,
-            )
+        baseline = jax.jit(jax.value_and_grad(partial(plain.laplace, case.workload)))
+        contenders = {
+            "ours": case.call(gj.Laplace(), jax.value_and_grad),
+            "plain": partial(baseline, case.params, case.rows_by_subject(), case.modes),
+        }
+        ours, theirs = race(contenders, rounds=31).values()
+        jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-6), ours.result, theirs.result)
+        name = f"{case.name}: Laplace value and gradient"
+        print_row(name, both(ours), "plain JAX", both(theirs), *at_least(theirs.warm / ours.warm, 4))
 
 
 def points(cases: list[Case]) -> None:

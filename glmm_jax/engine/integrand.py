@@ -58,7 +58,11 @@ class Integrand:
         keep_strips = _to_strips(tile, keep)
         if keep is not None and self.has_empty_subjects:  # their strips hold another subject's row, which may be NaN
             keep_strips &= tile.mask[0]
-        return Parts(*map(_hoist, self.terms, shared, fixed, (tile._replace(owner=None), tile), (keep, keep_strips)))
+        density, values = map(_hoist, self.terms, shared, fixed, (tile._replace(owner=None), tile), (keep, keep_strips))
+        # Stored, or a linear predictor would be summed again in everything that reads it.
+        hoisted = self.terms.likelihood.hoisted
+        made = {node: x for node, x in values.items() if node not in hoisted.inputs and hoisted.depth(node, x) == 2}
+        return Parts(density, values | materialise(tile, {node: x for node, x in made.items() if is_float(x)}))
 
     def map_lanes(self, function: Callable[..., jax.Array], tile: Tile, per_subject: Any, values: Parts) -> Parts:
         """`function(x, per_subject)` for each value x that has lanes, with `per_subject` broadcast to match."""

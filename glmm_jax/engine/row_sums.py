@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from glmm_jax.engine.derivatives import is_float
 from glmm_jax.engine.program import Program, Values
 
-_LONG = 15  # steps
+_LONG = 60  # steps
 
 
 def over_rows(program: Program, values: Values, mask: jax.Array) -> list[jax.Array]:

@@ -42,6 +42,11 @@ class Block:
     placements: Placement
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        """The width, the number of slots and, where subjects are split, the number of strips."""
+        return self.width, *(table.shape[1] for table in self.placements[:2] if table is not None)
+
+    @property
     def n_tiles(self) -> int:
         return len(self.placements.ranks)
 

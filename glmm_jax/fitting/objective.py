@@ -25,6 +25,7 @@ from glmm_jax.fitting.parameters import Parameters
 _TILES_PER_BATCH = 8  # enough that dispatch, which holds Python's lock, is a small part of a call
 _MAX_SCORED = 100  # parameters; beyond it, per-subject scores cost more than they save
 _MAX_SCORED_INTERMEDIATES = 4096
+_seen_programs: set[int] = set()
 
 
 class _Work(NamedTuple):
@@ -88,7 +89,6 @@ class Objective:
         on_cpu = jax.default_backend() == "cpu"
         self._workers = _usable_cores() if on_cpu else 1
         self._pool = ThreadPoolExecutor(self._workers)
-        self._compiled: set[Any] = set()
         shared = max(sum(t.size(t.varying) for t in piece.integrand.terms) for piece in self.problem.pieces)
         self._with_scores = 0 < len(theta) <= _MAX_SCORED and 0 < shared <= _MAX_SCORED_INTERMEDIATES
         jobs = [job for piece in self.problem.pieces for job in self._divide(piece, _TILES_PER_BATCH if on_cpu else 1)]
@@ -170,14 +170,15 @@ class Objective:
         return [(piece, tiles, size) for tiles in np.array_split(np.arange(n_tiles), count)]
 
     def _map(self, program: Any, function: Callable[[Any], Any], jobs: list[Any]) -> list[Any]:
-        """Run jobs, whose first items tell their piece, on the workers. Code that is new compiles on one of them."""
+        """Run jobs on the workers. The first job of new code runs alone, so that it is not compiled on them all."""
 
         def in_worker(job: Any) -> Any:
             with jax.enable_x64(True):  # the mode is local to each thread
                 return function(job)
 
-        first = [function(job) for job in jobs[: program not in self._compiled or len(jobs) == 1]]
-        self._compiled.add(program)
+        key = hash((program, *((piece.integrand, piece.block.shape) for piece in self.problem.pieces)))
+        first = [function(job) for job in jobs[: key not in _seen_programs or len(jobs) == 1]]
+        _seen_programs.add(key)
         return [*first, *self._pool.map(in_worker, jobs[len(first) :])]
 
 
