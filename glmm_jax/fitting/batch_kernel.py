@@ -78,9 +78,8 @@ def evaluate_batch(
             spread = integrand.algebra.to_array(integrand.algebra.spread(peak.frame.root)).T
             error = out.diagnostics and out.diagnostics.standard_error
             values = jnp.where(weights > 0, out.log_likelihood, 0)
-            return (values if with_scores else weights * values).sum(), Outcome(
-                values, out.status, out.mode, spread, error, None
-            )
+            outcome = Outcome(values, out.status, out.mode, spread, error, None)
+            return (values if with_scores else weights * values).sum(), outcome
 
         copies = (
             jax.tree.map(lambda x: jnp.broadcast_to(x, weights.shape + x.shape), varying) if with_scores else varying

@@ -76,12 +76,7 @@ class Objective:
         self.on_evaluation: Callable[[Point], None] = lambda point: None
         theta = parameters.start.astype(data.dtype)
         self.problem = bind(self.model, theta, data)
-        self.prior = log_prior and trace(
-            lambda theta: (
-                call_scalar(log_prior, "log_prior", {"params": parameters.to_params(theta)}) + 0 * theta.sum()
-            ),
-            theta,
-        )
+        self.prior = None if log_prior is None else _trace_prior(log_prior, parameters, theta)
         host = jax.tree.map(np.asarray, data)
         self.weights: np.ndarray = host.weights
         self.n_subjects = int(np.count_nonzero(self.weights))
@@ -91,7 +86,7 @@ class Objective:
         self._pool = ThreadPoolExecutor(self._workers)
         shared = max(sum(t.size(t.varying) for t in piece.integrand.terms) for piece in self.problem.pieces)
         self._with_scores = 0 < len(theta) <= _MAX_SCORED and 0 < shared <= _MAX_SCORED_INTERMEDIATES
-        jobs = [job for piece in self.problem.pieces for job in self._divide(piece, _TILES_PER_BATCH if on_cpu else 1)]
+        jobs = [job for piece in self.problem.pieces for job in self._divide(piece, on_cpu)]
         self._work: list[_Work] = self._map("data", lambda job: _load(host, *job), jobs)
 
     def __enter__(self) -> "Objective":
@@ -102,7 +97,8 @@ class Objective:
 
     def negligible(self, point: Point) -> float:
         """A gain that is not worth having: far below any test's resolution, and above the rounding of a sum."""
-        return max(min(1e-5 * self.n_subjects**0.5, 2e-3), 10 * float(np.finfo(self.data.dtype).eps) * abs(point.value))
+        rounding = 10 * float(np.finfo(self.data.dtype).eps) * abs(point.value)
+        return max(min(1e-5 * self.n_subjects**0.5, 2e-3), rounding)
 
     def cost(self, rule: Rule) -> int:
         """Rows times points."""
@@ -163,9 +159,10 @@ class Objective:
         self.on_evaluation(point)
         return point
 
-    def _divide(self, piece: Piece, size: int) -> list[tuple[Piece, np.ndarray, int]]:
+    def _divide(self, piece: Piece, on_cpu: bool) -> list[tuple[Piece, np.ndarray, int]]:
         """Batches of about equal work, in a number that the workers can share evenly."""
-        n_tiles = piece.block.n_tiles
+        n_tiles, rows = piece.block.n_tiles, piece.block.shape[0] * piece.block.shape[-1]
+        size = _TILES_PER_BATCH if on_cpu and rows < 8 * tiling.rows_per_tile() else 1
         count = min(-(-n_tiles // (size * self._workers)) * self._workers, n_tiles)
         return [(piece, tiles, size) for tiles in np.array_split(np.arange(n_tiles), count)]
 
@@ -192,6 +189,13 @@ def _load(host: GroupedData, piece: Piece, numbers: np.ndarray, size: int) -> _W
     return _Work(
         piece, jax.device_put(Batch(np.int32(len(numbers)), tiles, fixed, weights)), live, tiles.subject[live], weights
     )
+
+
+def _trace_prior(log_prior: Callable[[Any], Any], parameters: Parameters, theta: np.ndarray) -> Traced:
+    def of_theta(theta: jax.Array) -> jax.Array:
+        return call_scalar(log_prior, "log_prior", {"params": parameters.to_params(theta)}).astype(theta.dtype)
+
+    return trace(of_theta, theta)
 
 
 @jax.jit

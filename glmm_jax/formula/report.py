@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from glmm_jax.engine.status import Status
 from glmm_jax.engine.rules import Laplace
 from glmm_jax.fitting.parameters import NORMAL_95
 from glmm_jax.formula.quantities import Quantity, State
@@ -46,6 +47,11 @@ def answers(fit: "FormulaFit") -> list[str]:
         found.append(
             f"The fit is at the {simpler} limit ({entry.name} = {entry.value:g}): the data vary no more than that "
             "family allows, and it gives the same fit."
+        )
+    if (at_edge := fit.estimate.status == Status.DOMAIN_EDGE).any():
+        found.append(
+            f"Under the {fit.family.link.name} link, large effects give {at_edge.sum():,} of the groups a mean outside "
+            "the family's range. Such effects count as impossible."
         )
     if _no_inflation(fit):
         found.append("The probability of an extra zero is estimated at zero: the model fits as well without it.")

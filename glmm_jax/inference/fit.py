@@ -11,6 +11,7 @@ import numpy as np
 from glmm_jax.engine.data import GroupedData
 from glmm_jax.engine.model import Model
 from glmm_jax.engine.rules import Rule
+from glmm_jax.engine.status import describe
 from glmm_jax.fitting.auto import Auto
 from glmm_jax.fitting.estimation import Estimate, estimate
 from glmm_jax.fitting.plateaus import Flatness
@@ -89,7 +90,8 @@ class Fit:
     @property
     def notes(self) -> list[str]:
         """Whatever needs attention, in plain words. Empty for a good fit."""
-        return [*notes.on_parameters(self.boundary, self.unidentified), *notes.on_estimate(self.estimate, self.data)]
+        found = [*notes.on_parameters(self.boundary, self.unidentified), *notes.on_estimate(self.estimate, self.data)]
+        return [*found, *describe(self.estimate.status, self.data.labels).splitlines()]
 
     def summary(self) -> summary.Summary:
         """A table of estimates with 95% Wald intervals, under the facts of the fit. Prints as text."""

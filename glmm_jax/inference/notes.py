@@ -1,7 +1,7 @@
 """What a user must know about a fit, in plain words."""
 
 from glmm_jax.engine.data import GroupedData
-from glmm_jax.engine.status import describe, name_subjects
+from glmm_jax.engine.status import name_subjects
 from glmm_jax.fitting.estimation import MAX_DENSE, Estimate
 
 
@@ -45,8 +45,6 @@ def on_estimate(estimate: Estimate, data: GroupedData) -> list[str]:
             f"The effects of {name_subjects(data.labels[estimate.multimodal])} have more than one mode. A rule centred "
             "on one may miss the others: check with gj.Importance(proposal=gj.Mixture(...))."
         )
-    if estimate.status.any():
-        notes.append(describe(estimate.status, data.labels))
     if estimate.covariance is None:
         notes.append(
             f"Standard errors were not computed: {len(estimate.theta):,} parameters are more than the {MAX_DENSE:,} "

@@ -44,6 +44,7 @@ MISTAKES = {
     r"Index -4 is out of range for an array of shape \(3,\)": lambda: run(lambda p, b, row: b[-1] + p[-4]),
     "effects must be finite": lambda: gj.Model(m.poisson_row, m.normal_effects, np.array([np.nan])),
     "start must be finite": lambda: gj.log_integral(lambda b: -(b**2), np.inf),
+    "not a count": lambda: gj.Model(m.poisson_row, m.normal_effects, 2),
     "effects has 0 entries": lambda: run(q=0),
     r"start has shape \(3, 1\)": lambda: run(start=np.zeros((3, 1))),
     "the limit is 1,048,576": lambda: run(q=50, method=m.QUADRATURE),
