@@ -112,7 +112,8 @@ class Integrand:
         else:
             totals = over_rows(program, inputs, tile.mask)
         if tile.owner is not None:
-            totals = [jax.ops.segment_sum(x, tile.owner, len(tile.live), mode="promise_in_bounds") for x in totals]
+            stacked = jnp.stack(totals, axis=1)  # one scatter for them all
+            totals = list(jax.ops.segment_sum(stacked, tile.owner, len(tile.live), mode="promise_in_bounds").T)
         program, inputs = choose(density, {**values.density, **dict(zip(density.effects, u, strict=True))})
         per_subject = [jnp.broadcast_to(x, tile.live.shape) for x in program.over_lanes(inputs)]
         return Parts(per_subject, materialise(tile, totals))

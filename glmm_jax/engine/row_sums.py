@@ -1,7 +1,7 @@
 """Sums over a tile's rows, in the two forms that XLA's CPU compiler runs fastest.
 
-It fuses a plain sum with the arithmetic before it. That suits a short expression, but runs a long one at a third of
-its speed. A product with ones is never fused.
+It fuses a plain sum with the arithmetic before it. That suits a short expression on a small tile, but runs a long one
+at a third of its speed. A product with ones is never fused.
 """
 
 import jax
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from glmm_jax.engine.derivatives import is_float
 from glmm_jax.engine.program import Program, Values
+from glmm_jax.engine.tiling import rows_per_tile
 
 _LONG = 60  # steps
 
@@ -16,7 +17,7 @@ _LONG = 60  # steps
 def over_rows(program: Program, values: Values, mask: jax.Array) -> list[jax.Array]:
     """Each output of `program`, summed over the real rows of each strip."""
     per_strip, per_row = program.split(n for n in program.inputs if program.depth(n, values[n]) == 2)
-    if len(per_row.steps) < _LONG or jax.default_backend() != "cpu":
+    if (len(per_row.steps) < _LONG and mask.size <= rows_per_tile()) or jax.default_backend() != "cpu":
         return [jnp.where(mask, terms, 0).sum(0) for terms in program.over_lanes(values)]
     handed_on = {
         node: _repeat(x, jnp.ones(len(mask), x.dtype)) if x.ndim == program.depth(node, x) == 1 and is_float(x) else x

@@ -59,7 +59,7 @@ def _basis(information: np.ndarray, size: np.ndarray) -> tuple[np.ndarray, np.nd
     root = inverse_root(information)
     order = np.argsort(-np.linalg.norm(root, axis=1) / size)
     basis = np.empty_like(root)
-    basis[order] = np.linalg.qr(root[order].T, mode="r").T
+    basis[order] = np.linalg.qr(root[order].T).R.T
     excess = np.abs(basis / size[:, None]).max(axis=0, initial=0)
     return basis / np.maximum(excess, 1), excess > 1
 

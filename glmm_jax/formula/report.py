@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from glmm_jax.engine.status import Status
 from glmm_jax.engine.rules import Laplace
+from glmm_jax.engine.status import Status
 from glmm_jax.fitting.parameters import NORMAL_95
 from glmm_jax.formula.quantities import Quantity, State
 from glmm_jax.inference import notes

@@ -237,8 +237,12 @@ def test_a_long_autoregression_matches_dense_algebra_and_takes_one_line():
 def test_effects_that_take_a_mean_out_of_range_count_as_impossible():
     rng = np.random.default_rng(0)
     y = rng.poisson(6 + 1.5 * rng.normal(size=(40, 1)), (40, 3))
-    fit = gj.glmm("y ~ 1 + (1 | g)", {"y": y.ravel(), "g": np.arange(120) // 3}, "poisson", "identity", method=gj.Quadrature(31))
+    fit = gj.glmm(
+        "y ~ 1 + (1 | g)", {"y": y.ravel(), "g": np.arange(120) // 3}, "poisson", "identity", method=gj.Quadrature(31)
+    )
     means, step = np.linspace(0, 30, 3001, retstep=True)
     prior = stats.norm.pdf(means, fit.coef["Intercept"], fit.variance_components["sd"][0])
-    assert fit.log_likelihood == pytest.approx(np.log(stats.poisson.pmf(y[..., None], means).prod(1) @ prior * step).sum(), abs=1e-3)
+    assert fit.log_likelihood == pytest.approx(
+        np.log(stats.poisson.pmf(y[..., None], means).prod(1) @ prior * step).sum(), abs=1e-3
+    )
     assert "count as impossible" in fit.notes[0]
