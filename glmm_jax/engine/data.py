@@ -46,6 +46,10 @@ class GroupedData:
         return self.label_table.labels[np.asarray(self.label_index)]
 
     @property
+    def subject_labels(self) -> np.ndarray:
+        return self.labels
+
+    @property
     def n_subjects(self) -> int:
         return sum(count for _, count in self.size_classes)
 
