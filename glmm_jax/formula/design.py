@@ -52,6 +52,9 @@ class Design:
     n_dropped: int
     notes: tuple[str, ...]
     states: dict[str, State]  # what scale(), poly() and splines learnt, under the text of each call
+    table: Table  # the kept rows of the columns used
+    functions: Functions
+    weight_names: dict[str, str]  # by kind
 
 
 def build_design(
@@ -120,6 +123,9 @@ def build_design(
         n_dropped=total - len(positions),
         notes=tuple(dict.fromkeys(notes + evaluator.notes)),
         states=evaluator.states,
+        table=table.copy(),
+        functions=functions,
+        weight_names=weight_names,
     )
 
 

@@ -24,6 +24,10 @@ class Table:
         columns = {name: pd.Series(column.array.take(positions), copy=False) for name, column in self.columns.items()}
         return Table(columns, self.index[positions])
 
+    def copy(self) -> "Table":
+        """A table that later changes to the user's frame leave alone."""
+        return Table({name: column.copy() for name, column in self.columns.items()}, self.index)
+
     def locate(self, faulty: np.ndarray, names: Iterable[str] = ()) -> str:
         """Words for the first faulty row: its label, its values in the named columns, and how many are like it."""
         first, others = int(np.argmax(faulty)), np.count_nonzero(faulty) - 1

@@ -47,6 +47,7 @@ class FormulaFit(Fit):
         super().__init__(model, data, estimate)
         self.design, self.outcome, self.reml, self.exact = design, outcome, reml, exact
         self.formula, self.family = design.predictors["mean"].formula, outcome.family
+        self.submodels = submodels
         self._spans = list(effect_spans(submodels).values())
         self.quantities = Quantities(estimate, design, outcome, submodels)
         self.working_params, self.params = self.params, self.quantities.tree(self.quantities.values)

@@ -19,6 +19,8 @@ class Separation:
     informative: np.ndarray  # the rows whose likelihood still depends on the predictor
     undefined: np.ndarray  # the user's coefficients that those rows do not determine
     limits: np.ndarray  # where these go: -inf, inf, or NaN if any value will do
+    direction: np.ndarray  # a change in the user's coefficients that takes every separated row to its side
+    free: np.ndarray  # columns that span the changes which leave the informative rows alone
 
 
 def find_separation(basis: Basis, lower: np.ndarray, upper: np.ndarray) -> Separation | None:
@@ -43,7 +45,8 @@ def find_separation(basis: Basis, lower: np.ndarray, upper: np.ndarray) -> Separ
         change = x @ np.linalg.solve(basis.transform, fewer)
         if (np.sign(change) * (np.abs(change) > _ZERO) == sides)[~(lower & upper)].all():
             moves = fewer
-    return Separation(sides, informative, undefined, np.where(moves == 0, np.nan, np.copysign(np.inf, moves)))
+    limits = np.where(moves == 0, np.nan, np.copysign(np.inf, moves))
+    return Separation(sides, informative, undefined, limits, moves, basis.transform @ free)
 
 
 def find_ordinal_separation(x: np.ndarray, y: np.ndarray) -> Separation | None:
