@@ -57,6 +57,8 @@ def evaluate_batch(
     points: Points | None,
     max_steps: jax.Array,
 ) -> Outcome:
+    """With scores, `theta` has a row for each tile, so that one call can serve several responses."""
+
     def share(theta: jax.Array) -> tuple[Parts, Parts]:
         shared = integrand.shared(Parts(*({**values, THETA: theta} for values in inputs)))
         varying = (
@@ -64,12 +66,15 @@ def evaluate_batch(
         )
         return Parts(*varying), shared
 
-    varying, pull_back, shared = jax.vjp(share, theta, has_aux=True)
+    if not with_scores:
+        common_varying, pull_back, common = jax.vjp(share, theta, has_aux=True)
 
     def one_tile(index: jax.Array) -> Outcome:
         tile, fixed, weights, start = jax.tree.map(
             lambda x: lax.dynamic_index_in_dim(x, index, keepdims=False), (*batch[1:], starts)
         )
+        own = lax.dynamic_index_in_dim(theta, index, keepdims=False) if with_scores else theta
+        varying, shared = share(own) if with_scores else (common_varying, common)
 
         def total(varying: Parts) -> tuple[jax.Array, Outcome]:
             merged = Parts(*({**old, **new} for old, new in zip(shared, varying, strict=True)))
@@ -85,6 +90,10 @@ def evaluate_batch(
             jax.tree.map(lambda x: jnp.broadcast_to(x, weights.shape + x.shape), varying) if with_scores else varying
         )
         derivative, outcome = jax.grad(total, has_aux=True)(copies)
+        if with_scores:
+            flat = jnp.concatenate([x.reshape(len(x), -1) for x in jax.tree.leaves(derivative)], axis=1)
+            slopes = jax.tree.leaves(jax.jacfwd(lambda t: share(t)[0])(own))
+            derivative = flat @ jnp.concatenate([x.reshape(-1, len(own)) for x in slopes])
         return outcome._replace(derivative=derivative)
 
     def store(index: jax.Array, outcomes: Outcome) -> Outcome:
@@ -98,9 +107,4 @@ def evaluate_batch(
     outcomes = lax.fori_loop(jnp.int32(0), batch.count, store, empty)
     if not with_scores:
         return outcomes._replace(derivative=pull_back(jax.tree.map(lambda x: x.sum(0), outcomes.derivative))[0])
-    per_subject = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), outcomes.derivative)
-    flat = jnp.concatenate([x.reshape(len(x), -1) for x in jax.tree.leaves(per_subject)], axis=1)
-    jacobian = jnp.concatenate(
-        [x.reshape(-1, len(theta)) for x in jax.tree.leaves(jax.jacfwd(lambda t: share(t)[0])(theta))]
-    )
-    return outcomes._replace(derivative=(flat @ jacobian).reshape(*batch.weights.shape, -1))
+    return outcomes

@@ -1,7 +1,7 @@
 """A whole fit: ascend, settle the rule, look for other modes, measure the curvature, and go round until all agree."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -31,6 +31,16 @@ _COSTLY = 10**6  # rows times points, from which a fit that will not settle is g
 
 
 @dataclass(frozen=True)
+class Settings:
+    """What `estimate` was asked for, and so what a refit needs."""
+
+    method: Rule | Auto = Auto()
+    log_prior: Callable[[Any], Any] | None = None
+    optimizer: Any = None
+    max_steps: int = 2000
+
+
+@dataclass(frozen=True)
 class Estimate:
     """The outcome of a fit, in unconstrained coordinates. Per-subject arrays are in the order of the labels."""
 
@@ -50,6 +60,7 @@ class Estimate:
     status: np.ndarray
     multimodal: np.ndarray
     evaluations: int
+    settings: Settings = Settings()
 
 
 def estimate(
@@ -65,7 +76,14 @@ def estimate(
     max_steps: int = 2000,
     progress: bool | None = None,
 ) -> Estimate:
-    check_arguments(model, data)
+    with jax.enable_x64(True):
+        check_arguments(model, data)
+        parameters = Parameters(params, constraints, fixed, data.dtype)
+    return estimate_with(model, parameters, data, Settings(method, log_prior, optimizer, max_steps), progress)
+
+
+def check_settings(model: Model, data: GroupedData, settings: Settings) -> None:
+    method, max_steps = settings.method, settings.max_steps
     if not isinstance(method, Auto | Rule):
         raise TypeError(
             f"method must be gj.Auto(), gj.Laplace(), gj.Quadrature(...) or gj.Importance(...), not {method!r}."
@@ -74,12 +92,18 @@ def estimate(
         method.prepare(model.coordinates.size, data.dtype)  # refuses a grid that is too large before any compiling
     if not isinstance(max_steps, int | np.integer) or max_steps < 0:
         raise ValueError(f"max_steps must be a whole number, not {max_steps!r}.")
+
+
+def estimate_with(
+    model: Model, parameters: Parameters, data: GroupedData, settings: Settings, progress: bool | None = False
+) -> Estimate:
+    check_settings(model, data, settings)
+    method, optimizer, max_steps = settings.method, settings.optimizer, settings.max_steps
     with jax.enable_x64(True):
-        parameters = Parameters(params, constraints, fixed, data.dtype)
         climb = ascend if optimizer is None else OptaxAscent(optimizer, parameters)
-        with Progress(progress) as bar, Objective(model, parameters, data, log_prior) as objective:
+        with Progress(progress) as bar, Objective(model, parameters, data, settings.log_prior) as objective:
             objective.on_evaluation = bar
-            return _Estimation(objective, parameters, method, climb, max_steps).run()
+            return replace(_Estimation(objective, parameters, method, climb, max_steps).run(), settings=settings)
 
 
 class _Estimation:

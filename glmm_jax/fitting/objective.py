@@ -135,6 +135,7 @@ class Objective:
         def run(job: tuple[_Work, np.ndarray, Any]) -> tuple[Outcome, float, np.ndarray]:
             (piece, batch, _, _, weights), theta, start = job
             theta, start = theta.astype(self.data.dtype), np.asarray(start)
+            theta = np.tile(theta, (len(start), 1)) if self._with_scores else theta
             out = evaluate_batch(piece.integrand, self._with_scores, theta, piece.inputs, batch, start, *settings)
             values, derivative = np.asarray(out.log_likelihood, np.float64), np.asarray(out.derivative, np.float64)
             with np.errstate(all="ignore"):
@@ -163,6 +164,7 @@ class Objective:
         """Batches of about equal work, in a number that the workers can share evenly."""
         n_tiles, rows = piece.block.n_tiles, piece.block.shape[0] * piece.block.shape[-1]
         size = _TILES_PER_BATCH if on_cpu and rows < 8 * tiling.rows_per_tile() else 1
+        size *= 4 if on_cpu and 4 * rows <= tiling.rows_per_tile() else 1  # room for other responses' tiles
         count = min(-(-n_tiles // (size * self._workers)) * self._workers, n_tiles)
         return [(piece, tiles, size) for tiles in np.array_split(np.arange(n_tiles), count)]
 

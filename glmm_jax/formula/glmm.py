@@ -10,11 +10,11 @@ from glmm_jax.families import Family, Link, get_family
 from glmm_jax.fitting.auto import Auto
 from glmm_jax.fitting.estimation import estimate
 from glmm_jax.formula import report
-from glmm_jax.formula.design import build_design
+from glmm_jax.formula.design import Design, build_design
 from glmm_jax.formula.errors import FormulaError, listing
 from glmm_jax.formula.evaluation import Functions
 from glmm_jax.formula.model import build_data, build_model, is_linear, restarts, start_params
-from glmm_jax.formula.outcome import read_outcome, submodel_formula, with_zeros
+from glmm_jax.formula.outcome import Outcome, read_outcome, submodel_formula, with_zeros
 from glmm_jax.formula.reml import restriction
 from glmm_jax.formula.result import FormulaFit
 from glmm_jax.formula.start import start_submodels
@@ -70,6 +70,18 @@ def glmm(
         functions: more functions that the formulas may call, by name.
         max_steps, progress: as in `fit`.
     """
+    columns = {"trials": trials, "frequency": frequency, "precision": precision, "group_weights": group_weights}
+    check_options(method, hurdle, reml, weights)
+    design, family = read_design(
+        formula, frame, get_family(family, link), zero_inflation, hurdle, dispersion, columns, functions
+    )
+    fit = fit_design(design, read_outcome(design, family), method, bool(reml), max_steps, progress)
+    for problem in report.problems(fit):
+        warnings.warn(problem, FitWarning, stacklevel=2)
+    return fit
+
+
+def check_options(method: Rule | Auto, hurdle: bool, reml: bool, weights: None) -> None:
     if weights is not None:
         raise TypeError(_WEIGHTS)
     for name, flag in {"hurdle": hurdle, "reml": reml}.items():
@@ -77,14 +89,27 @@ def glmm(
             raise TypeError(f"{name} must be True or False, not {flag!r}.")
     if not isinstance(method, Auto):
         check_rule(method)
+
+
+def read_design(
+    formula: str,
+    frame: Any,
+    family: Family,
+    zero_inflation: str | None,
+    hurdle: bool,
+    dispersion: str | None,
+    columns: dict[str, str | None],
+    functions: Functions | None,
+) -> tuple[Design, Family]:
+    """The design, and the family with its model of the zeros."""
     zero_inflation = submodel_formula(zero_inflation, "zero_inflation")
-    family = with_zeros(get_family(family, link), zero_inflation, hurdle)
+    family = with_zeros(family, zero_inflation, hurdle)
     design = build_design(
         formula,
         frame,
         zero_inflation="~ 1" if zero_inflation is None and family.takes_zero_logit else zero_inflation,
         dispersion=submodel_formula(dispersion, "dispersion"),
-        columns={"trials": trials, "frequency": frequency, "precision": precision, "group_weights": group_weights},
+        columns=columns,
         functions=functions,
     )
     if len(design.groups) > 1:
@@ -92,9 +117,11 @@ def glmm(
             f"Several grouping factors are not supported, and this model has {listing(list(design.groups))}. "
             "Keep one, and make the others fixed effects if they have few levels."
         )
-    outcome = read_outcome(design, family)
-    submodels, shape = start_submodels(design, outcome, build_submodels(design, outcome))
-    linear = is_linear(outcome.family, submodels)
+    return design, family
+
+
+def choose_method(design: Design, linear: bool, method: Rule | Auto, reml: bool) -> tuple[Rule | Auto, bool]:
+    """The method to use, and whether it is exact."""
     if reml and not linear:
         raise FormulaError(
             "reml=True needs a linear model: gaussian with the identity link, or lognormal, "
@@ -105,18 +132,24 @@ def glmm(
     exact = (
         (linear or not design.groups) and not isinstance(method, Importance) and getattr(method, "grid", "") != "sinh"
     )
+    return method, exact
+
+
+def fit_design(
+    design: Design, outcome: Outcome, method: Rule | Auto, reml: bool, max_steps: int, progress: bool | None
+) -> FormulaFit:
+    submodels, shape = start_submodels(design, outcome, build_submodels(design, outcome))
+    method, exact = choose_method(design, is_linear(outcome.family, submodels), method, reml)
     model, data = build_model(outcome.family, submodels), build_data(design, outcome, submodels)
     log_prior = restriction(submodels, data) if reml else None
 
     def fit_from(start: Any) -> FormulaFit:
         found = estimate(model, start, data, method, log_prior=log_prior, max_steps=max_steps, progress=progress)
-        return FormulaFit(model, data, found, design, outcome, submodels, bool(reml), exact)
+        return FormulaFit(model, data, found, design, outcome, submodels, reml, exact)
 
     fit = fit_from(start_params(submodels, shape))
     for start in restarts(submodels, shape, [c.effects for c in fit.quantities.components if c.singular]):
         other = fit_from(start)
         if other.converged and other.log_likelihood > fit.log_likelihood + 1e-5:
             fit = other
-    for problem in report.problems(fit):
-        warnings.warn(problem, FitWarning, stacklevel=2)
     return fit
