@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import jax
@@ -183,6 +183,7 @@ class Objective:
 
 def _load(host: GroupedData, piece: Piece, numbers: np.ndarray, size: int) -> _Work:
     """Cut some tiles from the data, padded to `size` tiles, and put what they need on the device."""
+    piece = replace(piece, integrand=_first_seen(piece.integrand))
     placements = [take(piece.block.placements, number) for number in np.resize(numbers, size)]
     tiles, rows = jax.tree.map(lambda *x: np.stack(x), *(tiling.cut(host, piece.block.width, p) for p in placements))
     live = tiles.live & (np.arange(size) < len(numbers))[:, None]
@@ -191,6 +192,12 @@ def _load(host: GroupedData, piece: Piece, numbers: np.ndarray, size: int) -> _W
     return _Work(
         piece, jax.device_put(Batch(np.int32(len(numbers)), tiles, fixed, weights)), live, tiles.subject[live], weights
     )
+
+
+@lru_cache(maxsize=64)
+def _first_seen(code: Any) -> Any:
+    """The equal object that compiled code is filed under, which spares each call a comparison by content."""
+    return code
 
 
 def _trace_prior(log_prior: Callable[[Any], Any], parameters: Parameters, theta: np.ndarray) -> Traced:
