@@ -28,7 +28,7 @@ def as_labels(values: Any, argument: str) -> np.ndarray:
         raise TypeError(f"{argument} must hold one label for each row, not be a {type(values).__name__}.")
     # Through objects, so that NumPy does not turn [1, "1"] into equal strings or tuples into a matrix.
     labels = np.fromiter(values, object) if isinstance(values, list | tuple) else np.asarray(values)
-    if labels.ndim == 2 and labels.shape[1] == 1:
+    if labels.shape[1:] == (1,):
         labels = labels[:, 0]
     if labels.ndim != 1:
         raise ValueError(f"{argument} must be one-dimensional, but has shape {labels.shape}.")

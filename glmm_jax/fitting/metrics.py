@@ -43,8 +43,11 @@ class Metric:
         for s, y in reversed(self._pairs):
             shares.append(s @ step / (s @ y))
             step -= shares[-1] * y
-        s, y = self._pairs[-1] if self._pairs else (None, None)
-        step *= self._first_scale if y is None else (s @ y) / (y @ y)
+        if self._pairs:
+            s, y = self._pairs[-1]
+            step *= (s @ y) / (y @ y)
+        else:
+            step *= self._first_scale
         for (s, y), share in zip(self._pairs, reversed(shares), strict=True):
             step += (share - y @ step / (s @ y)) * s
         return step

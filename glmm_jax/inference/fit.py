@@ -60,7 +60,7 @@ class Fit:
     @cached_property
     def covariance(self) -> np.ndarray | None:
         """The inverse observed information over `parameter_names`, by the delta method; None if not computed."""
-        if self._jacobian is None:
+        if self._jacobian is None or self.estimate.covariance is None:
             return None
         free = self.estimate.parameters.is_estimated
         covariance = np.zeros((len(free), len(free)))
@@ -115,7 +115,7 @@ class Fit:
     def _errors(self) -> np.ndarray:
         free = self.estimate.parameters.is_estimated
         errors = np.where(free, np.nan, 0)
-        if self._jacobian is not None:
+        if self._jacobian is not None and self.estimate.covariance is not None:
             errors[free] = np.sqrt(((self._jacobian @ self.estimate.covariance) * self._jacobian).sum(1))
             errors[self.estimate.parameters.moved_by(list(self.estimate.flat))] = np.nan
         return errors
