@@ -17,6 +17,7 @@ from glmm_jax.engine.status import IntegrationWarning, Status
 from glmm_jax.fitting.auto import Auto
 from glmm_jax.formula.errors import DataError, FormulaError
 from glmm_jax.inference.fit import Fit, FitWarning, fit
+from glmm_jax.inference.sampler import Sampler
 
 if TYPE_CHECKING:
     from glmm_jax.formula.glmm import glmm
@@ -44,6 +45,7 @@ __all__ = [
     "Posterior",
     "Proposal",
     "Quadrature",
+    "Sampler",
     "Status",
     "StudentT",
     "covariance_matrix",

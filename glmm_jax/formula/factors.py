@@ -50,6 +50,19 @@ def as_factor(column: pd.Series) -> Factor:
     return Factor(codes, levels, alphabetical=levels.inferred_type == "string")
 
 
+def places_among(levels: pd.Index, labels: pd.Index) -> np.ndarray:
+    """Each label's place in `levels`, or -1. Labels of another type match by their text, as 308 does "308"."""
+
+    def text(index: pd.Index) -> pd.Index:
+        return pd.Index([repr(tuple(map(str, x))) if isinstance(x, tuple) else str(x) for x in index.tolist()])
+
+    places = levels.get_indexer(labels)
+    retyped = isinstance(levels, pd.MultiIndex) or levels.inferred_type != labels.inferred_type
+    if retyped and (absent := places < 0).any() and (written := text(levels)).is_unique:
+        places[absent] = written.get_indexer(text(labels[absent]))
+    return places
+
+
 def in_reading_order(factor: Factor) -> Factor:
     """Text levels as a reader would order them: whole numbers by value, and "no" before "Yes"."""
     if not factor.alphabetical:

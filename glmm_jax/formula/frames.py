@@ -36,8 +36,8 @@ class Table:
         return f"{place} and {count_rows(int(others))} more" if others else place
 
 
-def read_table(frame: Any, names: Iterable[str]) -> Table:
-    """The named columns of a pandas or polars frame, or of a dict of arrays."""
+def read_table(frame: Any, names: Iterable[str], *, allow_none: bool = False) -> Table:
+    """The named columns of a pandas or polars frame, or of a dict of arrays. `allow_none` is for row labels alone."""
     if not isinstance(frame, pd.DataFrame | Mapping):
         frame = nw.from_native(frame, eager_only=True, pass_through=True)
         if not isinstance(frame, nw.DataFrame):
@@ -58,6 +58,9 @@ def read_table(frame: Any, names: Iterable[str]) -> Table:
         elif name not in CONSTANTS:
             hint = suggestion(name, keys) or f" Its columns are {listing(list(keys), 20)}."
             raise DataError(f"The data has no column {name!r}.{hint}")
+    if not sources and allow_none:
+        first = frame[next(iter(keys.values()))[0]]
+        return Table({}, first.index if isinstance(first, pd.Series | pd.DataFrame) else pd.RangeIndex(len(first)))
     if not sources:
         raise DataError("The formula uses no column of the data.")
     columns = {name: as_series(source, name) for name, source in sources.items()}

@@ -33,6 +33,12 @@ class Columns:
     levels: dict[str, pd.Index]  # of each factor, in the order used
     spec: Any  # a formulaic ModelSpec, which looks each computed variable up by its label
 
+    @property
+    def variables(self) -> list[str]:
+        """The labels of the variables that the columns are built from."""
+        products = (product for part in self.spec.structure for product in part.scoped_terms)
+        return list(dict.fromkeys(scoped.factor.expr for product in products for scoped in product.factors))
+
     def without(self, aliased: np.ndarray) -> "Columns":
         if not aliased.any():
             return self

@@ -11,11 +11,15 @@ from glmm_jax.engine.model import Model
 from glmm_jax.fitting.estimation import Estimate
 from glmm_jax.formula import report
 from glmm_jax.formula.design import Design
+from glmm_jax.formula.linear import Linear
 from glmm_jax.formula.model import effect_spans
 from glmm_jax.formula.outcome import Outcome
 from glmm_jax.formula.quantities import Quantities, State
+from glmm_jax.formula.rows import fitted_rows, new_rows
+from glmm_jax.formula.simulation import FormulaResponses
 from glmm_jax.formula.submodels import Submodel
 from glmm_jax.inference.fit import Fit
+from glmm_jax.inference.responses import simulate
 from glmm_jax.inference.summary import Summary
 
 
@@ -151,6 +155,27 @@ class FormulaFit(Fit):
     def notes(self) -> list[str]:
         """What happened to the data, any boundary, and whatever `glmm` warned of, in plain words."""
         return [*self.design.notes, *report.answers(self), *report.problems(self)]
+
+    @cached_property
+    def linear(self) -> Linear:
+        return Linear(self)
+
+    @property
+    def responses(self) -> FormulaResponses:
+        return FormulaResponses(self, fitted_rows(self))
+
+    def simulate(
+        self, n: int = 1, seed: Any = None, *, effects: str = "new", frame: Any = None, progress: bool | None = None
+    ) -> pd.DataFrame:
+        """Responses drawn at the estimates: a row for each row used, or each row of `frame`, and `n` columns.
+
+        `effects` are "new" for each column, or held at their "conditional" modes or at "zero".
+        """
+        if frame is None:
+            return simulate(self.responses, n, seed, effects, progress)
+        groups = [] if effects == "zero" else list(self.design.groups)
+        rows = new_rows(self, frame, terms=groups, labels=groups, columns=("trials", "precision"))
+        return simulate(FormulaResponses(self, rows), n, seed, effects, progress)
 
     def summary(self) -> Summary:
         """The facts of the fit, variance components, and coefficients with 95% Wald intervals and p-values."""

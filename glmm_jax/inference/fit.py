@@ -16,6 +16,8 @@ from glmm_jax.fitting.auto import Auto
 from glmm_jax.fitting.estimation import Estimate, estimate
 from glmm_jax.fitting.plateaus import Flatness
 from glmm_jax.inference import notes, summary
+from glmm_jax.inference.responses import Responses, simulate
+from glmm_jax.inference.sampler import SampledResponses, Sampler
 
 
 class FitWarning(UserWarning):
@@ -34,7 +36,10 @@ class Fit:
         integration_error: an estimate of the error in `log_likelihood`; NaN where it was not measured.
         parameter_names: a name for every numeric entry of `params`, in pytree order.
         n_parameters: how many free parameters were estimated.
+        sampler: a `Sampler`, which a hand-written model needs for simulation and residuals.
     """
+
+    sampler: Sampler | None = None
 
     def __init__(self, model: Model, data: GroupedData, estimate: Estimate) -> None:
         self.model, self.data, self.estimate = model, data, estimate
@@ -108,6 +113,17 @@ class Fit:
         title = f"Mixed model fitted by maximum {'a posteriori' if estimate.log_prior else 'likelihood'}"
         return summary.Summary([title, *summary.facts(estimate, self.data)], [table], self.notes)
 
+    @property
+    def responses(self) -> Responses:
+        return SampledResponses(self)
+
+    def simulate(self, n: int = 1, seed: Any = None, *, effects: str = "new", progress: bool | None = None) -> Any:
+        """Responses drawn at the estimates: a frame with a row for each of the data's, and `n` columns.
+
+        `effects` are "new" for each column, or held at their "conditional" modes or at "zero".
+        """
+        return simulate(self.responses, n, seed, effects, progress)
+
     def __repr__(self) -> str:
         return str(self.summary())
 
@@ -137,6 +153,7 @@ def fit(
     optimizer: Any = None,
     max_steps: int = 2000,
     progress: bool | None = None,
+    sampler: Sampler | None = None,
 ) -> Fit:
     """Maximise the marginal likelihood, in double precision whatever JAX's mode, on every core.
 
@@ -151,12 +168,14 @@ def fit(
         optimizer: an optax optimiser to use in place of the built-in quasi-Newton method.
         max_steps: the most optimiser steps.
         progress: whether to show a progress bar; by default, on long fits in a terminal or notebook.
+        sampler: a `Sampler`, for simulation, residuals and the bootstrap.
 
     With more than 1,000 free parameters it uses L-BFGS and computes no standard errors. Anything in `Fit.notes` is
     also given as a `FitWarning`.
     """
     options = {"constraints": constraints, "fixed": fixed, "log_prior": log_prior, "optimizer": optimizer}
     result = Fit(model, data, estimate(model, params, data, method, max_steps=max_steps, progress=progress, **options))
+    result.sampler = sampler
     for note in result.notes:
         warnings.warn(note, FitWarning, stacklevel=2)
     return result

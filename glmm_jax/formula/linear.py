@@ -1,0 +1,92 @@
+"""A fit's linear predictors on any rows, and their derivatives in the working parameters θ."""
+
+from dataclasses import dataclass
+from functools import reduce
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from glmm_jax.formula.components import slopes
+from glmm_jax.formula.model import effect_spans
+from glmm_jax.formula.rows import Rows
+
+if TYPE_CHECKING:
+    from glmm_jax.formula.result import FormulaFit
+
+Effects = dict[str, np.ndarray]  # by grouping factor, the standard normal u as `(..., levels, q)`
+
+
+@dataclass(frozen=True, eq=False)
+class RandomPart:
+    """A random term adds `z @ factor @ u[code, span]` to the predictor of its role."""
+
+    number: int
+    role: str
+    group: str
+    span: slice
+    factor: np.ndarray
+    coordinates: np.ndarray  # its entries of θ
+    slopes: np.ndarray  # the derivatives of `factor` in them, on the last axis
+
+
+class Linear:
+    """`places` gives the entries of θ behind each role's coefficients and the family's `shape`."""
+
+    def __init__(self, fit: "FormulaFit") -> None:
+        self.theta, self.submodels, self.family = fit.estimate.theta, fit.submodels, fit.family
+        self.roles = list(fit.submodels)
+        numbered = fit.estimate.parameters.to_params(np.arange(len(self.theta), dtype=float))
+        self.places = jax.tree.map(lambda x: x.astype(int), numbered)
+        self.shape = self.theta[self.places["shape"]]
+        self.parts, self.sizes = [], dict.fromkeys(fit.design.groups, 0)
+        spans = effect_spans(fit.submodels).values()
+        for k, (component, span) in enumerate(zip(fit.quantities.components, spans, strict=True)):
+            effects, role, place = component.effects, component.role, component.coordinates
+            transform, group = fit.submodels[role].unit * effects.basis.transform, effects.term.group
+            changes = np.einsum("ik,kjt->ijt", transform, slopes(effects.structure.factor, self.theta[place]))
+            self.parts.append(RandomPart(k, role, group, span, component.factor, place, changes))
+            self.sizes[group] = max(self.sizes[group], span.stop)
+
+    def fixed(self, rows: Rows) -> dict[str, np.ndarray]:
+        """By role, with offsets. An infinite predictor is so far out that the family is at its limit."""
+        etas = {}
+        for role, submodel in self.submodels.items():
+            beta = submodel.coefficients(self.theta[self.places[role]])
+            eta = rows.fixed[role] @ beta if role in rows.fixed else np.full(len(rows), beta[0])
+            eta = eta + rows.offsets[role] if role in rows.offsets else eta
+            if role in rows.sides:
+                far = 1e15 if role == "mean" and self.family.link.name == "cauchit" else 100.0
+                eta = np.where(np.abs(rows.sides[role]) == 1, far * rows.sides[role], eta)
+            etas[role] = eta
+        return etas
+
+    def loadings(self, rows: Rows, part: RandomPart) -> np.ndarray:
+        return rows.random[part.number] @ part.factor
+
+    def predictors(self, rows: Rows, effects: Effects) -> dict[str, np.ndarray]:
+        """By role, with the effects of the factors in `effects`. Leading axes of these stay in front of the rows."""
+        etas = self.fixed(rows)
+        for part in self.parts:
+            if part.group in effects:
+                u = effects[part.group][..., part.span].take(rows.codes[part.group], axis=-2)
+                etas[part.role] = etas[part.role] + np.einsum("...ij,ij->...i", u, self.loadings(rows, part))
+        return etas
+
+    def jacobians(self, rows: Rows, effects: Effects) -> dict[str, np.ndarray]:
+        """`(rows, θ)` for each role, with u held still."""
+        found = {}
+        for role, submodel in self.submodels.items():
+            found[role] = np.zeros((len(rows), len(self.theta)))
+            columns: Any = rows.fixed.get(role, np.ones((1, 1)))
+            found[role][:, self.places[role]] = columns @ (submodel.unit * submodel.basis.transform)
+        for part in self.parts:
+            if part.group in effects:
+                u = effects[part.group][rows.codes[part.group], part.span]
+                found[part.role][:, part.coordinates] += self.along(rows, part, u)
+        return found
+
+    def along(self, rows: Rows, part: RandomPart, vectors: np.ndarray) -> np.ndarray:
+        """The derivatives of `z @ factor @ vector` in the part's coordinates, for a vector in each row."""
+        z = rows.random[part.number]
+        return reduce(np.add, ((z[:, k, None] * vectors) @ part.slopes[k] for k in range(z.shape[1])))

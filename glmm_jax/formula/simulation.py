@@ -1,0 +1,144 @@
+"""The responses of a fitted formula as random variables, from its family's own functions."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+
+from glmm_jax.engine.posterior import posterior
+from glmm_jax.families import Family
+from glmm_jax.formula import conditional
+from glmm_jax.formula.linear import Effects
+from glmm_jax.formula.rows import Rows
+from glmm_jax.formula.rowwise import chunk_size, inputs_of, rowwise
+from glmm_jax.formula.submodels import row_weights
+from glmm_jax.inference.responses import Responses
+from glmm_jax.inference.sampler import as_key, random_key
+
+if TYPE_CHECKING:
+    from glmm_jax.formula.result import FormulaFit
+
+_BLOCK = 2**16  # responses at once
+_REDRAWS = 1000
+
+
+def _sample(family: Family, row: dict[str, Any], shape: Any) -> Any:
+    return family.sample(as_key(row["key"][0]), inputs_of(row, shape))
+
+
+def _moments(family: Family, row: dict[str, Any], shape: Any) -> Any:
+    return family.mean(inputs_of(row, shape)), family.variance(inputs_of(row, shape))
+
+
+def _cdf(family: Family, row: dict[str, Any], shape: Any) -> Any:
+    return family.cdf(jnp.asarray(row["y"]), inputs_of(row, shape))
+
+
+def draw_responses(family: Family, row: dict[str, Any], shape: Any, rng: np.random.Generator, size: int) -> np.ndarray:
+    """One response for each entry of the predictors and weights in `row`, broadcast together."""
+    layout = np.broadcast_shapes(*(np.shape(x) for x in row.values()))
+    flat = {name: np.broadcast_to(x, layout).ravel() for name, x in row.items()}
+    n = len(flat["mean"])
+    keys = np.repeat(random_key(rng, -(-n // size)), size, axis=0)[:n]
+    return rowwise(_sample, family, flat | {"key": keys}, shape, size=size).reshape(layout)
+
+
+def weights_of(rows: Rows) -> dict[str, np.ndarray]:
+    return {name: rows.columns[name] for name in ("trials", "precision") if name in rows.columns}
+
+
+def level_values(fit: "FormulaFit") -> np.ndarray:
+    """The numbers that stand for an ordinal response's levels: their own, or 1, 2, ... for labels."""
+    levels = fit.outcome.levels
+    assert levels is not None
+    return levels.to_numpy(float) if levels.dtype.kind in "iuf" else np.arange(1.0, len(levels) + 1)
+
+
+class FormulaResponses(Responses):
+    """Responses are in the family's coding: successes for a binomial, and level numbers for an ordinal response."""
+
+    def __init__(self, fit: "FormulaFit", rows: Rows) -> None:
+        self._fit, self._linear, self._rows, self.index = fit, fit.linear, rows, rows.index
+        weights = row_weights(fit.design)
+        self.counts = np.ones(len(fit.index)) if weights is None else weights
+
+    @property
+    def observed(self) -> np.ndarray:
+        y = self._rows.columns["y"]
+        return np.where(y[:, 0] == y[:, 1], y[:, 0], np.nan) if self._fit.family.censored else y
+
+    def effects(self, kind: str) -> Effects:
+        return padded(conditional.modes(self._fit), self._rows) if kind == "conditional" else {}
+
+    def sample_effects(self, n: int, rng: np.random.Generator) -> list[Effects]:
+        fit = self._fit
+        if len(fit.design.groups) == 1 and not fit.exact:
+            with jax.enable_x64(True):
+                given = posterior(fit.model, fit.working_params, fit.data, fit.method)
+                draws = np.asarray(given.sample(as_key(random_key(rng)), n))
+            return [{name: u for name in fit.design.groups} for u in draws]
+        return [{} for _ in range(n)]
+
+    def draw(self, n: int, rng: np.random.Generator, effects: Effects | None = None) -> Iterator[np.ndarray]:
+        rows, linear = self._rows, self._linear
+        sets, size = max(_BLOCK // len(rows), 1), chunk_size(len(rows))
+        held = None if effects is None else linear.predictors(rows, effects)
+        for first in range(0, n, sets):
+            effects_rng, rows_rng = rng.spawn(2)
+            etas = self._new_predictors(sets, effects_rng) if held is None else held
+            shape = min(sets, n - first), len(rows)
+            etas = {role: np.broadcast_to(eta, (sets, len(rows)))[: shape[0]] for role, eta in etas.items()}
+            yield draw_responses(linear.family, etas | weights_of(rows), linear.shape, rows_rng, size)
+
+    def _new_predictors(self, sets: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        """Effects that take a mean out of the family's range are impossible, and are drawn again."""
+        rows, linear, (lower, upper) = self._rows, self._linear, self._linear.family.domain
+        effects = {name: rng.normal(size=(sets, len(rows.levels[name]), q)) for name, q in linear.sizes.items()}
+        for _ in range(_REDRAWS):
+            etas = linear.predictors(rows, effects)
+            outside = (etas["mean"] <= lower) | (etas["mean"] >= upper)
+            if not outside.any():
+                return etas
+            which, row = np.nonzero(np.broadcast_to(outside, (sets, len(rows))))
+            for name, u in effects.items():
+                u[which, rows.codes[name][row]] = rng.normal(size=(len(row), u.shape[-1]))
+        raise ValueError(
+            f"Under the {linear.family.link.name} link, the mean of row {rows.index[rows.positions[row[0]]]!r} is "
+            "outside the family's range for nearly all effects, so it cannot be simulated."
+        )
+
+    def moments(self, effects: Effects, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        return rowwise(_moments, self._fit.family, self._row(effects), self._linear.shape)
+
+    def probabilities(self, effects: Effects, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        family, row, y = self._fit.family, self._row(effects), self._rows.columns["y"]
+        below = y - 1 if family.support.discrete else np.where(y == 0, -1e-300, y)  # only zero can be an atom
+        ends = y.T if family.censored else (below, y)
+        lower, upper = (rowwise(_cdf, family, row | {"y": end}, self._linear.shape) for end in ends)
+        return lower, upper
+
+    def _row(self, effects: Effects) -> dict[str, np.ndarray]:
+        return self._linear.predictors(self._rows, effects) | weights_of(self._rows)
+
+    def on_response_scale(self, values: np.ndarray) -> np.ndarray:
+        return values / np.maximum(self._rows.columns.get("trials", 1), 1)
+
+    def table(self, draws: np.ndarray) -> pd.DataFrame:
+        fit, rows, levels = self._fit, self._rows, self._fit.outcome.levels
+        draws = draws / rows.columns["trials"][:, None] if "trials" in fit.design.weights else draws
+        if fit.family.absorbs_intercept and levels is not None and levels.dtype.kind not in "iuf":
+            codes = np.nan_to_num(rows.spread(draws), nan=-1).astype(int).T
+            return pd.DataFrame(dict(enumerate(pd.Categorical.from_codes(c, levels, True) for c in codes)), rows.index)
+        draws = rows.spread(level_values(fit)[draws.astype(int)] if fit.family.absorbs_intercept else draws)
+        return pd.DataFrame(draws, rows.index, copy=False)
+
+
+def padded(effects: Effects, rows: Rows) -> Effects:
+    """With zeros for the new groups of `rows`."""
+    return {
+        name: np.pad(effects[name], [(0, len(levels) - len(effects[name])), (0, 0)])
+        for name, levels in rows.levels.items()
+    }

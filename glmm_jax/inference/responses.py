@@ -1,0 +1,100 @@
+"""A fit's responses as random variables: what simulation and the diagnostics need from any kind of model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from glmm_jax.fitting.progress import track
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+MAX_SIMULATED = 10**9  # numbers in one table
+_REPLICATES = 1000  # behind a moment or a probability that has no closed form
+
+
+def generator(seed: Any) -> np.random.Generator:
+    """A stream that is unrelated to `np.random.default_rng(seed)`, from which the data themselves may have come."""
+    if isinstance(seed, np.random.Generator):
+        return seed
+    if seed is not None and (isinstance(seed, bool) or not isinstance(seed, int | np.integer) or seed < 0):
+        raise ValueError(f"seed must be a whole number from 0, a NumPy Generator or None, not {seed!r}.")
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(0x676C6D6D,)))
+
+
+def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
+    if not isinstance(value, str | None) or value not in choices:
+        raise ValueError(f"{name} must be {', '.join(map(repr, choices[:-1]))} or {choices[-1]!r}, not {value!r}.")
+
+
+def check_count(name: str, value: Any, lowest: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < lowest:
+        raise ValueError(f"{name} must be a whole number from {lowest}, not {value!r}.")
+
+
+class Responses(ABC):
+    """Only a subclass knows how a value of all the random effects is laid out.
+
+    Attributes:
+        index: the rows' labels.
+        counts: how many observations each row stands for.
+    """
+
+    index: "pd.Index"
+    counts: np.ndarray
+
+    @property
+    @abstractmethod
+    def observed(self) -> np.ndarray:
+        """The response of each row, coded as `draw` codes it; NaN where it is censored."""
+
+    @abstractmethod
+    def effects(self, kind: str) -> Any:
+        """The "conditional" modes, or "zero"."""
+
+    @abstractmethod
+    def sample_effects(self, n: int, rng: np.random.Generator) -> list[Any]:
+        """Draws of the effects given the data."""
+
+    @abstractmethod
+    def draw(self, n: int, rng: np.random.Generator, effects: Any = None) -> Iterator[np.ndarray]:
+        """`n` sets of responses in blocks shaped `(sets, rows)`, each with new effects unless `effects` are given."""
+
+    def moments(self, effects: Any, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's mean and variance."""
+        centre, total, squares = self.observed, np.zeros(1), np.zeros(1)
+        for block in self.draw(_REPLICATES, rng, effects):
+            total, squares = total + (block - centre).sum(0), squares + ((block - centre) ** 2).sum(0)
+        return centre + total / _REPLICATES, (squares - total**2 / _REPLICATES) / (_REPLICATES - 1)
+
+    def probabilities(self, effects: Any, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """P(Y < y) and P(Y ≤ y) at the observed y, from its rank among replicates."""
+        observed, below, up_to = self.observed, np.zeros(1), np.ones(1)
+        for block in self.draw(_REPLICATES, rng, effects):
+            below, up_to = below + (block < observed).sum(0), up_to + (block <= observed).sum(0)
+        return below / (_REPLICATES + 1), up_to / (_REPLICATES + 1)
+
+    def on_response_scale(self, values: np.ndarray) -> np.ndarray:
+        """Differences between responses, in the units of the fit's predictions."""
+        return values
+
+    def table(self, draws: np.ndarray) -> Any:
+        """Simulated responses, with rows first, as the user holds responses."""
+        import pandas as pd
+
+        return pd.DataFrame(draws, self.index, copy=False) if draws.ndim == 2 else draws
+
+
+def simulate(responses: Responses, n: int, seed: Any, effects: str, progress: bool | None) -> Any:
+    check_count("n", n)
+    check_choice("effects", effects, ("new", "conditional", "zero"))
+    if (n := int(n)) * len(responses.index) > MAX_SIMULATED:
+        raise ValueError(
+            f"n={n:,} sets of {len(responses.index):,} rows are more than the limit of {MAX_SIMULATED:,} numbers. "
+            "Simulate in several calls, with different seeds."
+        )
+    blocks = responses.draw(n, generator(seed), None if effects == "new" else responses.effects(effects))
+    draws = np.concatenate(list(track(blocks, n, "Simulating", progress, size=len)))
+    return responses.table(np.swapaxes(draws, 0, 1))
