@@ -16,7 +16,9 @@ from glmm_jax.engine.rules import Importance, Laplace, Quadrature
 from glmm_jax.engine.status import IntegrationWarning, Status
 from glmm_jax.fitting.auto import Auto
 from glmm_jax.formula.errors import DataError, FormulaError
-from glmm_jax.inference.fit import Fit, FitWarning, fit
+from glmm_jax.inference.comparison import compare
+from glmm_jax.inference.fit import Fit, fit
+from glmm_jax.inference.notes import FitWarning
 from glmm_jax.inference.sampler import Sampler
 
 if TYPE_CHECKING:
@@ -48,6 +50,7 @@ __all__ = [
     "Sampler",
     "Status",
     "StudentT",
+    "compare",
     "covariance_matrix",
     "effective_sample_size",
     "families",

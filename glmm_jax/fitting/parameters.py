@@ -1,15 +1,23 @@
 """Between the user's pytree of parameters and the flat unconstrained vector θ that is optimised."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
-from glmm_jax.engine.bijections import Bijection, bijections_for, namespace, per_leaf, positive, unit_interval
+from glmm_jax.engine.bijections import (
+    Bijection,
+    bijections_for,
+    covariance_matrix,
+    namespace,
+    per_leaf,
+    positive,
+    unit_interval,
+)
 from glmm_jax.engine.binding import is_numeric
-
-NORMAL_95 = 1.959963984540054
 
 
 @dataclass(frozen=True)
@@ -134,16 +142,35 @@ class Parameters:
         with jax.enable_x64(True):
             return self.to_entries(shifted) != self.to_entries(theta)
 
-    def wald_limits(self, theta: np.ndarray, theta_errors: np.ndarray, errors: np.ndarray) -> np.ndarray:
-        """95% limits for the entries in `names`. Those with a constraint of their own stay inside its range."""
-        sides = np.array([-1, 1]) * NORMAL_95
-        limits = self.to_entries(theta) + sides[:, None] * errors
-        with np.errstate(all="ignore"):
-            mapped = np.sort([self.to_entries(theta + side * theta_errors) for side in sides], axis=0)
-        entrywise = self._entry_mask(
-            {leaf.place: leaf.bijection in (positive, unit_interval) for leaf in self._estimated}
+    @property
+    def ranges(self) -> np.ndarray:
+        """For each entry in `names`, its lowest and highest value, as far as the built-in constraints tell."""
+        above_zero = {
+            leaf.place: np.eye(len(leaf.start), dtype=bool)
+            if leaf.bijection is covariance_matrix
+            else leaf.bijection in (positive, unit_interval)
+            for leaf in self._estimated
+        }
+        below_one = {leaf.place: leaf.bijection is unit_interval for leaf in self._estimated}
+        return np.column_stack(
+            [np.where(self._entry_mask(above_zero), 0, -np.inf), np.where(self._entry_mask(below_one), 1, np.inf)]
         )
-        return np.where(entrywise & np.isfinite(errors), mapped, limits)
+
+    def entry_function(self, k: int) -> tuple[np.ndarray, Callable[[np.ndarray], float]]:
+        """The entries of θ on which free entry k of `names` depends, and it as a function of them."""
+        sizes = [np.size(self._leaves[place]) for place in self._numeric]
+        which = int(np.searchsorted(np.cumsum(sizes), k, side="right"))
+        (leaf,) = (leaf for leaf in self._estimated if leaf.place == self._numeric[which])
+        anywhere, index = np.linspace(0.1, 0.2, len(self.start)), k - sum(sizes[:which])
+
+        def entry(coordinates: Any, values: Any) -> float:
+            theta = anywhere.copy()
+            theta[coordinates] = values
+            with jax.enable_x64(True), np.errstate(all="ignore"):
+                return float(np.ravel(leaf.value(theta))[index])
+
+        own = np.array([j for j in range(leaf.span.start, leaf.span.stop) if entry(j, 0.3) != entry([], [])])
+        return own, partial(entry, own)
 
     def _entry_mask(self, masks: dict[int, Any]) -> np.ndarray:
         parts = [np.broadcast_to(masks.get(k, False), np.shape(self._leaves[k])).ravel() for k in self._numeric]

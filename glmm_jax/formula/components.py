@@ -1,11 +1,11 @@
 """A random term's fitted covariance on the user's scale, and whether it lies on the boundary."""
 
 import itertools
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
+from glmm_jax.fitting.restricted import slopes
 from glmm_jax.formula.submodels import Effects
 
 
@@ -16,6 +16,7 @@ class Component:
     role: str
     effects: Effects
     coordinates: np.ndarray  # its entries of θ
+    transform: np.ndarray  # from the working effects to the user's
     factor: np.ndarray
     singular: bool
     sd: np.ndarray
@@ -44,13 +45,6 @@ class Component:
             return []
         first, second = (0, 1) if structure == "ar1" else np.argsort(-self.sd)[:2].tolist()
         return [(first, second)]
-
-
-def slopes(function: Callable[[np.ndarray], np.ndarray], theta: np.ndarray) -> np.ndarray:
-    """Central differences on the host, which need no compilation. The last axis runs over `theta`."""
-    return np.stack(
-        [(function(theta + step) - function(theta - step)) / 2e-6 for step in 1e-6 * np.eye(len(theta))], -1
-    )
 
 
 def fitted_component(
@@ -86,5 +80,5 @@ def fitted_component(
             directions = factor / sd[:, None]
         correlation = np.where(np.eye(size, dtype=bool), 1, np.clip(directions @ directions.T, -1, 1))
     return Component(
-        role, effects, coordinates, factor, bool(null.any()), sd, correlation, sd_slopes, correlation_slopes
+        role, effects, coordinates, transform, factor, bool(null.any()), sd, correlation, sd_slopes, correlation_slopes
     )

@@ -11,7 +11,8 @@ import numpy as np
 
 from glmm_jax.fitting.estimation import Estimate
 from glmm_jax.fitting.plateaus import Flatness
-from glmm_jax.formula.components import Component, fitted_component, slopes
+from glmm_jax.fitting.restricted import slopes
+from glmm_jax.formula.components import Component, fitted_component
 from glmm_jax.formula.design import Design
 from glmm_jax.formula.outcome import Outcome
 from glmm_jax.formula.separation import Separation, find_ordinal_separation
@@ -36,6 +37,8 @@ class Quantity:
     value: float
     gradient: np.ndarray  # in θ
     state: State = State.REGULAR
+    component: Component | None = None
+    effects: tuple[int, ...] = ()  # its places in the component, or in the family's shape
 
     @property
     def label(self) -> str:
@@ -53,13 +56,13 @@ class Quantities:
     """`entries` in the sections coef, zero_inflation, dispersion, sd, correlation and family."""
 
     def __init__(self, estimate: Estimate, design: Design, outcome: Outcome, submodels: dict[str, Submodel]) -> None:
-        self._estimate, self._outcome, self._submodels = estimate, outcome, submodels
+        self._estimate, self._outcome, self.submodels = estimate, outcome, submodels
         theta = estimate.theta
-        self._places = jax.tree.map(lambda x: x.astype(int), estimate.parameters.to_params(np.arange(len(theta) + 0.0)))
+        self.places = jax.tree.map(lambda x: x.astype(int), estimate.parameters.to_params(np.arange(len(theta) + 0.0)))
         self.components = [
             fitted_component(role, effects, submodel.unit, place, theta, estimate.covariance)
             for role, submodel in submodels.items()
-            for effects, place in zip(submodel.effects, self._places["random"][role], strict=True)
+            for effects, place in zip(submodel.effects, self.places["random"][role], strict=True)
         ]
         coefficients = {role: self._coefficients(role) for role in submodels}
         one_dispersion = "dispersion" in submodels and "dispersion" not in design.predictors
@@ -73,12 +76,12 @@ class Quantities:
         self.entries += family
         self._mark_flat()
         self.values = np.array([entry.value for entry in self.entries])
+        rows = [entry.gradient if entry.state is State.REGULAR else np.nan * theta for entry in self.entries]
+        self.jacobian = np.reshape(rows, (len(rows), len(theta)))
         self.covariance = None
         self.errors = np.full(len(self.entries), np.nan)
         if estimate.covariance is not None:
-            rows = [entry.gradient if entry.state is State.REGULAR else np.nan * theta for entry in self.entries]
-            jacobian = np.reshape(rows, (len(rows), len(theta)))
-            self.covariance = jacobian @ estimate.covariance @ jacobian.T
+            self.covariance = self.jacobian @ estimate.covariance @ self.jacobian.T
             self.errors = np.sqrt(np.diag(self.covariance))
 
     def tree(self, numbers: np.ndarray) -> Any:
@@ -97,7 +100,7 @@ class Quantities:
         return gradient
 
     def _coefficients(self, role: str) -> list[Quantity]:
-        submodel, place, section = self._submodels[role], self._places[role], "coef" if role == "mean" else role
+        submodel, place, section = self.submodels[role], self.places[role], "coef" if role == "mean" else role
         values, rows = submodel.coefficients(self._estimate.theta[place]), submodel.unit * submodel.basis.transform
         entries = [
             Quantity(section, name, value, self._gradient(place, row))
@@ -110,7 +113,7 @@ class Quantities:
     def _ordinal_separation(self, design: Design) -> Separation | None:
         """Thresholds can also part from one another, which leaves no smaller model: the fit just goes far out."""
         covariance = self._estimate.covariance
-        if self._submodels["mean"].separation is None and (covariance is None or np.diag(covariance).max() < 25):
+        if self.submodels["mean"].separation is None and (covariance is None or np.diag(covariance).max() < 25):
             return None
         return find_ordinal_separation(design.predictors["mean"].fixed.matrix[:, 1:], self._outcome.y)
 
@@ -123,6 +126,8 @@ class Quantities:
                 component.sd[k],
                 self._gradient(component.coordinates, component.sd_slopes[k]),
                 State.REGULAR if component.sd[k] else State.SINGULAR,
+                component,
+                (k,),
             )
             for k, name in enumerate(names)
         ]
@@ -136,7 +141,8 @@ class Quantities:
             extreme = not abs(value) < 1 - 1e-9 or (structure != "us" and component.sd.all())
             state = State.SINGULAR if component.singular and extreme else State.REGULAR
             gradient = self._gradient(component.coordinates, component.correlation_slopes[i, j])
-            entries.append(Quantity("correlation", f"{name} | {component.effects.term.group}", value, gradient, state))
+            name = f"{name} | {component.effects.term.group}"
+            entries.append(Quantity("correlation", name, value, gradient, state, component, (i, j)))
         return entries
 
     def _at_limit(self, parameter: str, place: np.ndarray) -> bool:
@@ -148,29 +154,30 @@ class Quantities:
     def _dispersion(self, log: Quantity) -> list[Quantity]:
         family, value = self._outcome.family, np.exp(log.value)
         entry = Quantity("family", str(family.dispersion), value, value * log.gradient)
-        if family.limit and self._at_limit("log_dispersion", self._places["dispersion"]):
+        if family.limit and self._at_limit("log_dispersion", self.places["dispersion"]):
             entry.value, entry.state = np.exp(family.limit.direction * np.inf), State.LIMIT
         return [entry]
 
+    def _describe(self, shape: np.ndarray) -> dict[str, Any]:
+        family = self._outcome.family
+        with jax.enable_x64(True):
+            return {name: x for name, x in family.describe(0.0, shape).items() if name != family.dispersion}
+
+    def natural_shape(self, shape: np.ndarray) -> np.ndarray:
+        return np.concatenate([np.ravel(np.asarray(x)) for x in self._describe(shape).values()])
+
     def _shapes(self, intercept: Quantity | None) -> list[Quantity]:
-        family, place, levels = self._outcome.family, self._places["shape"], self._outcome.levels
+        family, place, levels = self._outcome.family, self.places["shape"], self._outcome.levels
         if not len(place):
             return []
 
-        def describe(shape: np.ndarray) -> dict[str, Any]:
-            with jax.enable_x64(True):
-                return {name: x for name, x in family.describe(0.0, shape).items() if name != family.dispersion}
-
-        def natural(shape: np.ndarray) -> np.ndarray:
-            return np.concatenate([np.ravel(np.asarray(x)) for x in describe(shape).values()])
-
         shape = self._estimate.theta[place]
-        names = list(describe(shape))
+        names, natural = list(self._describe(shape)), self.natural_shape
         if intercept is not None and levels is not None:
             names = [f"{below}|{above}" for below, above in itertools.pairwise(levels)]
         entries = [
-            Quantity("family", name, value, self._gradient(place, row))
-            for name, value, row in zip(names, natural(shape), slopes(natural, shape), strict=True)
+            Quantity("family", name, value, self._gradient(place, row), effects=(k,))
+            for k, (name, value, row) in enumerate(zip(names, natural(shape), slopes(natural, shape), strict=True))
         ]
         if intercept is not None:
             for entry in entries:

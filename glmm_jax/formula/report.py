@@ -7,9 +7,9 @@ import numpy as np
 
 from glmm_jax.engine.rules import Laplace
 from glmm_jax.engine.status import Status
-from glmm_jax.fitting.parameters import NORMAL_95
 from glmm_jax.formula.quantities import Quantity, State
 from glmm_jax.inference import notes
+from glmm_jax.inference.intervals import normal_quantile
 from glmm_jax.inference.summary import Summary, Table, number
 
 if TYPE_CHECKING:
@@ -145,7 +145,8 @@ def _coefficient_table(title: str, values: dict[str, float], errors: dict[str, f
     rows = [[title, "Estimate", "Std. error", "2.5%", "97.5%", "z", "p"]]
     for name, value in values.items():
         error = errors[name]
-        cells = [number(x) for x in (value, error, value - NORMAL_95 * error, value + NORMAL_95 * error)]
+        reach = normal_quantile(0.95) * error
+        cells = [number(x) for x in (value, error, value - reach, value + reach)]
         test = ["", ""]
         if error > 0:
             p = math.erfc(abs(value / error) / math.sqrt(2))

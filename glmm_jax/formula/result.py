@@ -1,5 +1,6 @@
 """What `glmm` returns."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -9,17 +10,22 @@ import pandas as pd
 from glmm_jax.engine.data import GroupedData
 from glmm_jax.engine.model import Model
 from glmm_jax.fitting.estimation import Estimate
-from glmm_jax.formula import report
+from glmm_jax.formula import nesting, report, term_tests
 from glmm_jax.formula.design import Design
+from glmm_jax.formula.entries import FormulaEntries
 from glmm_jax.formula.linear import Linear
-from glmm_jax.formula.model import effect_spans
+from glmm_jax.formula.model import effect_spans, is_linear
 from glmm_jax.formula.outcome import Outcome
 from glmm_jax.formula.quantities import Quantities, State
+from glmm_jax.formula.reml import restriction
 from glmm_jax.formula.rows import fitted_rows, new_rows
+from glmm_jax.formula.satterthwaite import Satterthwaite
 from glmm_jax.formula.simulation import FormulaResponses
 from glmm_jax.formula.submodels import Submodel
+from glmm_jax.inference.comparison import Nesting
 from glmm_jax.inference.fit import Fit
 from glmm_jax.inference.responses import simulate
+from glmm_jax.inference.subjects import single_rows
 from glmm_jax.inference.summary import Summary
 
 
@@ -65,25 +71,14 @@ class FormulaFit(Fit):
         self.n_dropped, self.index = design.n_dropped, design.index
 
     @cached_property
-    def parameter_names(self) -> list[str]:
-        return [entry.label for entry in self.quantities.entries]
+    def entries(self) -> FormulaEntries:
+        return FormulaEntries(self)
 
     @cached_property
-    def standard_errors(self) -> Any:
-        """Laid out like `params`; NaN on a boundary."""
-        return self.quantities.tree(self.quantities.errors)
-
-    @cached_property
-    def covariance(self) -> np.ndarray | None:
-        return self.quantities.covariance
-
-    @property
-    def aic(self) -> float:
-        return 2 * self.n_parameters - 2 * self.log_likelihood
-
-    @property
-    def bic(self) -> float:
-        return float(np.log(self.n_obs) * self.n_parameters - 2 * self.log_likelihood)
+    def satterthwaite(self) -> Satterthwaite | None:
+        """Degrees of freedom for contrasts of `coef`; None unless the model is linear and Gaussian."""
+        linear = is_linear(self.family, self.submodels)
+        return Satterthwaite(self) if linear and self.estimate.covariance is not None else None
 
     @property
     def coef(self) -> pd.Series:
@@ -180,6 +175,35 @@ class FormulaFit(Fit):
     def summary(self) -> Summary:
         """The facts of the fit, variance components, and coefficients with 95% Wald intervals and p-values."""
         return report.summarise(self)
+
+    def coef_table(self, *, level: float = 0.95, sandwich: bool = False) -> pd.DataFrame:
+        """Intervals and tests of `coef`: by t on Satterthwaite's df in a linear Gaussian model, and otherwise by z."""
+        return term_tests.coef_table(self, level, sandwich)
+
+    def anova(self, *, sandwich: bool = False) -> pd.DataFrame:
+        """A joint type II test of each term: Satterthwaite's F in a linear Gaussian model, and otherwise Wald's χ²."""
+        return term_tests.anova(self, sandwich)
+
+    def _reference(self, used: np.ndarray, sandwich: bool) -> tuple[np.ndarray, Callable[[np.ndarray], float] | None]:
+        n_coef = len(self.coef)  # they are the first entries
+        if sandwich or (used >= n_coef).any() or (exact := self.satterthwaite) is None:
+            return super()._reference(used, sandwich)
+        return exact.covariance[np.ix_(used, used)], lambda contrasts: exact.joint_df(contrasts[:, :n_coef])
+
+    def _by_subject(self) -> tuple[GroupedData, Estimate, Any]:
+        if not self.design.groups:
+            return *single_rows(self.data, self.estimate), self.index
+        factor, *others = self.design.groups.values()
+        return self.data, self.estimate, self.data.subject_labels if others else factor.levels
+
+    def _log_prior_on(self, data: GroupedData) -> Callable[[Any], Any] | None:
+        return restriction(self.submodels, data) if self.reml else None
+
+    def _obstacle(self, other: Any) -> str:
+        return nesting.obstacle(self, other)
+
+    def _nesting_in(self, larger: Any) -> Nesting:
+        return nesting.nesting(self, larger)
 
 
 def _series(tree: Any, section: str) -> pd.Series:

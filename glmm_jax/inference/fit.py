@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -15,13 +15,15 @@ from glmm_jax.engine.status import describe
 from glmm_jax.fitting.auto import Auto
 from glmm_jax.fitting.estimation import Estimate, estimate
 from glmm_jax.fitting.plateaus import Flatness
-from glmm_jax.inference import notes, summary
+from glmm_jax.inference import comparison, hypotheses, intervals, notes, subjects, summary
+from glmm_jax.inference.entries import Entries, TreeEntries
+from glmm_jax.inference.intervals import Names
+from glmm_jax.inference.notes import FitWarning
 from glmm_jax.inference.responses import Responses, simulate
 from glmm_jax.inference.sampler import SampledResponses, Sampler
 
-
-class FitWarning(UserWarning):
-    """A fit's numbers need care. The same text is in `Fit.notes` and in the summary."""
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 class Fit:
@@ -36,6 +38,7 @@ class Fit:
         integration_error: an estimate of the error in `log_likelihood`; NaN where it was not measured.
         parameter_names: a name for every numeric entry of `params`, in pytree order.
         n_parameters: how many free parameters were estimated.
+        n_obs: the number of rows.
         sampler: a `Sampler`, which a hand-written model needs for simulation and residuals.
     """
 
@@ -43,36 +46,48 @@ class Fit:
 
     def __init__(self, model: Model, data: GroupedData, estimate: Estimate) -> None:
         self.model, self.data, self.estimate = model, data, estimate
-        parameters = estimate.parameters
         with jax.enable_x64(True):
-            self.params = parameters.to_params(estimate.theta)
-            self._entries = parameters.to_entries(estimate.theta)
-            self._jacobian = None if estimate.covariance is None else parameters.jacobian(estimate.theta)
+            self.params = estimate.parameters.to_params(estimate.theta)
         self.log_likelihood, self.log_prior = estimate.log_likelihood, estimate.log_prior
         self.converged, self.method = estimate.converged, estimate.rule
         self.integration_error = estimate.integration_error
-        self.n_parameters = len(estimate.theta)
+        self.n_parameters, self.n_obs = len(estimate.theta), data.n_rows
 
     @cached_property
+    def entries(self) -> Entries:
+        return TreeEntries(self.estimate)
+
+    @property
     def parameter_names(self) -> list[str]:
-        return self.estimate.parameters.names
+        return self.entries.names
 
     @cached_property
     def standard_errors(self) -> Any:
         """Laid out like `params`: 0 where fixed, and NaN on a boundary or where they were not computed."""
-        return self.estimate.parameters.from_entries(self._errors)
+        return self.entries.tree(self.entries.errors.copy())
 
     @cached_property
     def covariance(self) -> np.ndarray | None:
         """The inverse observed information over `parameter_names`, by the delta method; None if not computed."""
-        if self._jacobian is None or self.estimate.covariance is None:
-            return None
-        free = self.estimate.parameters.is_estimated
-        covariance = np.zeros((len(free), len(free)))
-        covariance[np.ix_(free, free)] = self._jacobian @ self.estimate.covariance @ self._jacobian.T
-        undefined = np.isnan(self._errors)
-        covariance[undefined] = covariance[:, undefined] = np.nan
-        return covariance
+        return None if self.estimate.covariance is None else self.entries.covariance()
+
+    @cached_property
+    def sandwich_covariance(self) -> np.ndarray:
+        """Like `covariance`, but valid under a wrong model of the variation within subjects, if there are many."""
+        return subjects.sandwich_covariance(self)
+
+    @property
+    def sandwich_errors(self) -> Any:
+        """Standard errors from `sandwich_covariance`, laid out like `params`."""
+        return self.entries.tree(np.sqrt(np.diag(self.sandwich_covariance)))
+
+    @property
+    def aic(self) -> float:
+        return 2 * self.n_parameters - 2 * self.log_likelihood
+
+    @property
+    def bic(self) -> float:
+        return float(np.log(self.n_obs) * self.n_parameters - 2 * self.log_likelihood)
 
     @cached_property
     def modes(self) -> Any:
@@ -100,18 +115,60 @@ class Fit:
 
     def summary(self) -> summary.Summary:
         """A table of estimates with 95% Wald intervals, under the facts of the fit. Prints as text."""
-        parameters, estimate = self.estimate.parameters, self.estimate
-        lower = upper = np.full(len(self._entries), np.nan)
-        if estimate.covariance is not None:
-            with jax.enable_x64(True):
-                lower, upper = parameters.wald_limits(
-                    estimate.theta, np.sqrt(np.diag(estimate.covariance)), self._errors
-                )
-        table = summary.parameter_table(
-            self.parameter_names, self._entries, self._errors, lower, upper, parameters.is_estimated
-        )
+        entries, estimate = self.entries, self.estimate
+        lower, upper = intervals.wald_limits(entries, entries.errors, 0.95).T
+        table = summary.parameter_table(entries.names, entries.values, entries.errors, lower, upper, entries.free)
         title = f"Mixed model fitted by maximum {'a posteriori' if estimate.log_prior else 'likelihood'}"
         return summary.Summary([title, *summary.facts(estimate, self.data)], [table], self.notes)
+
+    def confint(
+        self,
+        method: str = "wald",
+        level: float = 0.95,
+        parameters: Names = None,
+        *,
+        n: int = 1000,
+        seed: Any = None,
+        progress: bool | None = None,
+    ) -> "pd.DataFrame":
+        """Confidence intervals: a frame of estimate, lower and upper, indexed by `parameter_names`.
+
+        Args:
+            method: "wald", "sandwich" (Wald with sandwich errors), "profile" or "bootstrap".
+            parameters: a name or several, of single entries or whole arrays and sections; by default all free ones.
+            n, seed: the bootstrap's replicates and random seed.
+        """
+        return intervals.confint(self, parameters, method, level, n, seed, progress)
+
+    def profile(
+        self, parameters: Names = None, *, level: float = 0.99, points: int = 8, progress: bool | None = None
+    ) -> "pd.DataFrame":
+        """Profile likelihoods, at `points` values on each side of each estimate, out to the limits at `level`.
+
+        The columns are parameter, value, log_likelihood and zeta: the signed root of twice the fall from the peak.
+        """
+        return intervals.profile(self, parameters, level, points, progress)
+
+    def derive(self, function: Callable[[Any], Any], *, level: float = 0.95, sandwich: bool = False) -> "pd.DataFrame":
+        """The estimate, se, lower and upper of `function(params)`, by the delta method.
+
+        The function may use NumPy or JAX, and return a number, an array or a dict of them: each number gets a row.
+        """
+        return intervals.derive(self, function, level, sandwich)
+
+    def test(self, contrast: Any, value: Any = 0.0, *, sandwich: bool = False) -> "pd.DataFrame":
+        """A joint Wald test that `contrast` equals `value`: χ², or Satterthwaite's F for a linear model's coefficients.
+
+        `contrast` is a name, a dict from name to weight, a list of either, a matrix, or a function as in `derive`.
+        """
+        return hypotheses.joint_test(self, contrast, value, sandwich)
+
+    def influence(self, parameters: Names = None, *, refit: int = 30, progress: bool | None = None) -> "pd.DataFrame":
+        """For each subject, Cook's distance over `parameters`, and each estimate less its value without the subject.
+
+        The `refit` most influential subjects (True for all) are left out in turn; the rest are first-order estimates.
+        """
+        return subjects.influence(self, parameters, refit, progress)
 
     @property
     def responses(self) -> Responses:
@@ -127,14 +184,22 @@ class Fit:
     def __repr__(self) -> str:
         return str(self.summary())
 
-    @cached_property
-    def _errors(self) -> np.ndarray:
-        free = self.estimate.parameters.is_estimated
-        errors = np.where(free, np.nan, 0)
-        if self._jacobian is not None and self.estimate.covariance is not None:
-            errors[free] = np.sqrt(((self._jacobian @ self.estimate.covariance) * self._jacobian).sum(1))
-            errors[self.estimate.parameters.moved_by(list(self.estimate.flat))] = np.nan
-        return errors
+    def _reference(self, used: np.ndarray, sandwich: bool) -> tuple[np.ndarray, Callable[[np.ndarray], float] | None]:
+        """For a test of some entries: their covariance, and any rule from contrasts to F's denominator df."""
+        return intervals.covariance_of(self, sandwich)[np.ix_(used, used)], None
+
+    def _by_subject(self) -> tuple[GroupedData, Estimate, Any]:
+        """The data and estimates with a subject for each independent unit, and the units' labels."""
+        return self.data, self.estimate, self.data.subject_labels
+
+    def _log_prior_on(self, data: GroupedData) -> Callable[[Any], Any] | None:
+        return self.estimate.settings.log_prior
+
+    def _obstacle(self, other: Any) -> str:
+        return comparison.hand_written_obstacle(self, other)
+
+    def _nesting_in(self, larger: Any) -> comparison.Nesting:
+        return comparison.hand_written_nesting(self, larger)
 
     def _names_of(self, kind: Flatness) -> list[str]:
         coordinates = [j for j, found in self.estimate.flat.items() if found is kind]

@@ -5,6 +5,10 @@ from glmm_jax.engine.status import name_subjects
 from glmm_jax.fitting.estimation import MAX_DENSE, Estimate
 
 
+class FitWarning(UserWarning):
+    """A fit's numbers need care. The same text is in `Fit.notes` and in the summary."""
+
+
 def listing(names: list[str], shown: int = 8) -> str:
     return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if len(names) > shown else "")
 

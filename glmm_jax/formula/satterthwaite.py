@@ -1,0 +1,55 @@
+"""Satterthwaite's degrees of freedom, for t and F tests of a linear model's coefficients.
+
+A contrast has variance v = aᵀ (XᵀV⁻¹X)⁻¹ a, and 2 v² / var(v) degrees of freedom, with var(v) by the delta method
+in the variance parameters φ. The log likelihood is quadratic in β, so differences of its gradient g are exact: with
+w = (XᵀV⁻¹X)⁻¹ a, ∂v/∂φ = g(β + w) + g(β - w) - 2 g(β). That holds for any random terms, and compiles nothing.
+"""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from glmm_jax.inference.likelihood import reopened
+
+if TYPE_CHECKING:
+    from glmm_jax.formula.result import FormulaFit
+
+
+class Satterthwaite:
+    """`covariance` is (XᵀV⁻¹X)⁻¹ over `fit.coef`, which takes the variance parameters as known."""
+
+    def __init__(self, fit: "FormulaFit") -> None:
+        self._parts, mean = (fit.model, fit.data, fit.estimate), fit.submodels["mean"]
+        self._transform, self._of_theta = mean.unit * mean.basis.transform, fit.entries.theta_covariance
+        place = fit.quantities.places["mean"]
+        self._embedding = np.eye(len(self._of_theta))[place]
+        sizes = np.sqrt(np.diag(self._of_theta))[place]
+        with reopened(*self._parts) as (objective, peak):
+            moved = objective.many(list(peak.theta + sizes[:, None] * self._embedding), peak)
+            changes = np.reshape([(peak.gradient - point.gradient)[place] for point in moved], (len(place), len(place)))
+        information = changes / sizes[:, None]
+        self._working = np.linalg.inv((information + information.T) / 2)
+        self.covariance = self._transform @ self._working @ self._transform.T
+
+    def df(self, contrasts: np.ndarray) -> np.ndarray:
+        """For each row of weights on `fit.coef`; NaN for a row of zeros."""
+        rows = np.atleast_2d(contrasts) @ self._transform
+        variances = ((rows @ self._working) * rows).sum(1)
+        usable = variances > 0
+        steps = (rows[usable] / np.sqrt(variances[usable, None])) @ self._working @ self._embedding  # so that v = 1
+        found = np.full(len(rows), np.nan)
+        with reopened(*self._parts) as (objective, peak):
+            moved = objective.many([peak.theta + side * step for step in steps for side in (1, -1)], peak)
+            changes = np.reshape([point.gradient - peak.gradient for point in moved], (-1, 2, len(peak.theta))).sum(1)
+        # With known variances there is nothing left but rounding, and the test is a z test.
+        spread = ((changes @ self._of_theta) * changes).sum(1)
+        with np.errstate(divide="ignore"):
+            found[usable] = 2 / np.where(spread < 1e-15, 0, spread)
+        return found
+
+    def joint_df(self, contrasts: np.ndarray) -> float:
+        """The denominator's, for an F test of independent rows: it matches the mean of a sum of squared t's."""
+        df = self.df(np.linalg.eigh(contrasts @ self.covariance @ contrasts.T)[1].T @ contrasts)
+        if df.min() <= 2 or np.isinf(df.min()):  # that mean does not exist, or is that of a χ²
+            return float(df.min())
+        return float(2 + len(df) / (1 / (df - 2)).sum())
