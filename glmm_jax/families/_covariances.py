@@ -6,7 +6,7 @@ Every boundary (a zero variance, a perfect correlation) lies at a finite theta, 
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 from operator import add
 from typing import Any, ClassVar
 
@@ -49,7 +49,7 @@ class Covariance(ABC):
         factor = self._factor(theta)
         return {(i, j): factor[i, j] for i in range(self.size) for j in range(i + 1 if self.triangular else self.size)}
 
-    @property
+    @cached_property
     def n_parameters(self) -> int:
         return self.start().size
 

@@ -14,10 +14,10 @@ def units(theta: np.ndarray) -> np.ndarray:
 
 def inverse_root(information: np.ndarray) -> np.ndarray:
     """W with Wᵀ B W = I. Eigenvalues are found on a scale-free matrix, and kept positive."""
-    scale = np.sqrt(np.abs(np.diag(information)))
+    scale = np.sqrt(np.abs(np.diagonal(information, axis1=-2, axis2=-1)))[..., None]
     scale[scale == 0] = 1
-    values, vectors = np.linalg.eigh(information / scale / scale[:, None])
-    return vectors / np.sqrt(np.maximum(np.abs(values), 1e-14)) / scale[:, None]
+    values, vectors = np.linalg.eigh(information / scale.swapaxes(-1, -2) / scale)
+    return vectors / np.sqrt(np.maximum(np.abs(values), 1e-14))[..., None, :] / scale
 
 
 class Metric:

@@ -82,7 +82,7 @@ class Objective:
         self.n_subjects = int(np.count_nonzero(self.weights))
         self._n_rows = max(data.n_rows, self.n_subjects)
         on_cpu = jax.default_backend() == "cpu"
-        self._workers = _usable_cores() if on_cpu else 1
+        self._workers = usable_cores() if on_cpu else 1
         self._pool = ThreadPoolExecutor(self._workers)
         shared = max(sum(t.size(t.varying) for t in piece.integrand.terms) for piece in self.problem.pieces)
         self._with_scores = 0 < len(theta) <= _MAX_SCORED and 0 < shared <= _MAX_SCORED_INTERMEDIATES
@@ -103,6 +103,11 @@ class Objective:
     def cost(self, rule: Rule) -> int:
         """Rows times points."""
         return self._n_rows * count_points(rule, self.model.coordinates.size)
+
+    def batch_sizes(self) -> list[tuple[Piece, int]]:
+        """Each piece with the tiles in one call of its compiled code; nothing if a call cannot take several θ."""
+        pieces = {work.piece.block: (work.piece, len(work.live)) for work in self._work}
+        return list(pieces.values()) if self._with_scores else []
 
     def __call__(self, theta: np.ndarray, near: Point, rule: Rule | None = None) -> Point:
         return next(self.many([theta], near, rule))
@@ -151,7 +156,7 @@ class Objective:
 
     def _point(self, theta: np.ndarray, rule: Rule, results: list[tuple[Outcome, float, np.ndarray]]) -> Point:
         outcomes, values, gradients = zip(*results, strict=True)
-        log_prior, slope = _prior(self.prior, theta.astype(self.data.dtype)) if self.prior else (0.0, 0.0)
+        log_prior, slope = evaluate_prior(self.prior, theta.astype(self.data.dtype)) if self.prior else (0.0, 0.0)
         with np.errstate(all="ignore"):
             value, gradient = sum(values) + float(log_prior), np.sum(gradients, axis=0) + np.asarray(slope)
             usable = np.isfinite(value) and np.isfinite(gradient @ gradient)
@@ -208,7 +213,7 @@ def _trace_prior(log_prior: Callable[[Any], Any], parameters: Parameters, theta:
 
 
 @jax.jit
-def _prior(prior: Traced, theta: jax.Array) -> tuple[jax.Array, jax.Array]:
+def evaluate_prior(prior: Traced, theta: jax.Array) -> tuple[jax.Array, jax.Array]:
     return jax.value_and_grad(prior)(theta)
 
 
@@ -216,5 +221,5 @@ def count_points(rule: Rule, size: int) -> int:
     return rule.draws if isinstance(rule, Importance) else getattr(rule, "nodes", 1) ** size
 
 
-def _usable_cores() -> int:
+def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,6 +1,7 @@
 """Between the user's pytree of parameters and the flat unconstrained vector θ that is optimised."""
 
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass, fields, is_dataclass
 from functools import partial
 from typing import Any
@@ -83,6 +84,11 @@ class Parameters:
             parts.append(unconstrained[free])
             self._estimated.append(_Leaf(k, value, bijections[k], free, slice(first, first + free.sum())))
         self.start = np.concatenate([np.zeros(0), *parts])
+
+    def starting_at(self, theta: np.ndarray) -> "Parameters":
+        moved = copy(self)
+        moved.start = theta
+        return moved
 
     def to_params(self, theta: Any) -> Any:
         """The user's pytree. Traceable; NumPy input gives NumPy output."""

@@ -33,6 +33,12 @@ def leave_saddle(objective: Objective, point: Point, information: Information) -
     return None
 
 
+def largest_plain_errors(theta: np.ndarray) -> np.ndarray:
+    """Standard errors up to these need no second look."""
+    size = units(theta)
+    return np.where(size < 50, np.minimum(size, 5), size)
+
+
 def examine_flat(
     objective: Objective, point: Point, information: Information, parked: np.ndarray
 ) -> tuple[dict[int, Flatness], Point | None]:
@@ -43,7 +49,7 @@ def examine_flat(
     covariance, flat = information.covariance, dict[int, Flatness]()
     errors, size = np.sqrt(np.diag(covariance)), units(point.theta)
     examined: list[tuple[np.ndarray, Flatness | None]] = []
-    for j in np.flatnonzero(errors > np.where(parked, 1, np.where(size < 50, np.minimum(size, 5), size))):
+    for j in np.flatnonzero(errors > np.where(parked, 1, largest_plain_errors(point.theta))):
         verdicts = [verdict for correlation, verdict in examined if abs(correlation[j]) > 0.999]
         if not verdicts and len(examined) == _MAX_EXAMINED:
             verdicts = [Flatness.UNIDENTIFIED]

@@ -44,21 +44,41 @@ def row_weights(design: Design) -> np.ndarray | None:
     return np.prod(kinds, axis=0) if kinds else None
 
 
-def build_submodels(design: Design, outcome: Outcome) -> dict[str, Submodel]:
-    """By role: "mean", and "zero_inflation" and "dispersion" where the family reads them. Origins are still zero."""
+def build_submodels(design: Design, outcome: Outcome, common: dict[str, Submodel] | None = None) -> dict[str, Submodel]:
+    """By role: "mean", and "zero_inflation" and "dispersion" where the family reads them. Origins are still zero.
+
+    `common` is the result of `whitened_predictors`, which responses of one design can share.
+    """
+    common = common or whitened_predictors(design)
+
+    def submodel(role: str, lower: np.ndarray, upper: np.ndarray) -> Submodel:
+        return _separated(common[role], predictors[role], lower, upper, weights)
+
     family, weights, predictors = outcome.family, row_weights(design), design.predictors
     lower, upper = _ends(outcome)
-    mean = _submodel(predictors["mean"], lower, upper, weights)
-    submodels = {"mean": _without_intercept(mean) if family.absorbs_intercept else mean}
+    mean = submodel("mean", lower, upper)
+    submodels = {"mean": mean}
     at_limit = np.zeros(len(lower), bool) if mean.separation is None else mean.separation.sides != 0
     if family.takes_zero_logit:
         zero = outcome.y == 0  # a zero that the mean makes certain says nothing about the other source of zeros
-        submodels["zero_inflation"] = _submodel(predictors["zero_inflation"], ~zero | at_limit, zero, weights)
+        submodels["zero_inflation"] = submodel("zero_inflation", ~zero | at_limit, zero)
     if "dispersion" in predictors:
         silent = at_limit | (lower & upper)
-        submodels["dispersion"] = _submodel(predictors["dispersion"], silent, silent, weights)
-    elif family.dispersion is not None:
-        constant = Basis(np.ones((1, 1)), np.zeros((len(lower), 0)), True)
+        submodels["dispersion"] = submodel("dispersion", silent, silent)
+    return completed(submodels, family)
+
+
+def whitened_predictors(design: Design) -> dict[str, Submodel]:
+    """The part of the submodels that depends on neither the response nor the family."""
+    return {role: _submodel(predictor, row_weights(design)) for role, predictor in design.predictors.items()}
+
+
+def completed(submodels: dict[str, Submodel], family: Family) -> dict[str, Submodel]:
+    submodels = dict(submodels)
+    if family.absorbs_intercept:
+        submodels["mean"] = _without_intercept(submodels["mean"])
+    if "dispersion" not in submodels and family.dispersion is not None:
+        constant = Basis(np.ones((1, 1)), submodels["mean"].basis.columns[:, :0], True)
         submodels["dispersion"] = Submodel(("Intercept",), constant, None, (), None, np.zeros(1))
     return submodels
 
@@ -72,18 +92,24 @@ def _ends(outcome: Outcome) -> tuple[np.ndarray, np.ndarray]:
     return lower & (upper | down), upper & (lower | up)
 
 
-def _submodel(predictor: Predictor, lower: np.ndarray, upper: np.ndarray, weights: np.ndarray | None) -> Submodel:
-    matrix, order = predictor.fixed.matrix, canonical_order(predictor.fixed.names)
-    basis = whiten(matrix, order, weights)
-    separation = find_separation(basis, lower, upper)
-    if separation is not None:
-        kept = separation.informative
-        order = order[~aliased_columns(matrix[kept][:, order])] if kept.any() else order[:0]
-        basis = whiten(matrix, order, kept * (1.0 if weights is None else weights))
-        basis.columns[~kept] = 0
+def _submodel(predictor: Predictor, weights: np.ndarray | None) -> Submodel:
+    basis = whiten(predictor.fixed.matrix, canonical_order(predictor.fixed.names), weights)
     terms = sorted(predictor.random, key=lambda term: (min(map(name_key, term.columns.names)), term.covariance))
     effects = tuple(_effects(term, weights) for term in terms)
-    return Submodel(predictor.fixed.names, basis, predictor.offset, effects, separation, np.zeros(basis.size))
+    return Submodel(predictor.fixed.names, basis, predictor.offset, effects, None, np.zeros(basis.size))
+
+
+def _separated(
+    submodel: Submodel, predictor: Predictor, lower: np.ndarray, upper: np.ndarray, weights: np.ndarray | None
+) -> Submodel:
+    """Without the coefficients that have no finite estimate, if there are any."""
+    if (separation := find_separation(submodel.basis, lower, upper)) is None:
+        return submodel
+    matrix, order, kept = predictor.fixed.matrix, canonical_order(predictor.fixed.names), separation.informative
+    order = order[~aliased_columns(matrix[kept][:, order])] if kept.any() else order[:0]
+    basis = whiten(matrix, order, kept * (1.0 if weights is None else weights))
+    basis.columns[~kept] = 0
+    return replace(submodel, basis=basis, separation=separation, origin=np.zeros(basis.size))
 
 
 def _effects(term: RandomTerm, weights: np.ndarray | None) -> Effects:
