@@ -4,6 +4,7 @@ import inspect
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,9 +15,11 @@ from glmm_jax.engine import lapack, tiling
 from glmm_jax.engine.curvature import Dense, Unrolled
 from glmm_jax.engine.data import GroupedData
 from glmm_jax.engine.derivatives import is_float, replacing
+from glmm_jax.engine.factors import Order
+from glmm_jax.engine.graph_layout import dense_sides, graph_blocks
 from glmm_jax.engine.integrand import Integrand, Parts
+from glmm_jax.engine.joint import JointIntegrand
 from glmm_jax.engine.model import Model
-from glmm_jax.engine.program import Traced
 from glmm_jax.engine.status import IntegrationWarning
 from glmm_jax.engine.terms import stage
 from glmm_jax.engine.tracing import MAX_UNROLLED, trace
@@ -37,9 +40,16 @@ class Piece:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Problem:
+    """With several factors, `to_effects` and `default_start` are dicts, and `order` is that of elimination."""
+
     pieces: tuple[Piece, ...]
-    to_effects: Traced
+    to_effects: Any
     default_start: Any
+    order: Order | None = field(default=None, metadata={"static": True})
+
+    def effects(self, modes: Any) -> Any:
+        """Modes on the user's scale."""
+        return jax.tree.map(lambda u, to_effects: jax.vmap(to_effects)(u), modes, self.to_effects)
 
 
 def bind(model: Model, params: Any, data: GroupedData) -> Problem:
@@ -50,11 +60,12 @@ def bind(model: Model, params: Any, data: GroupedData) -> Problem:
             'JAX is in 32-bit mode. Call jax.config.update("jax_enable_x64", True) first, '
             "or choose single precision with gj.group(..., dtype=jnp.float32)."
         )
-    coordinates, dtype = model.coordinates, data.dtype
+    dtype, order, q = data.dtype, elimination_order(model, data), model.coordinates.size
     arrays, rebuild = _separate(params, dtype)
-    q = coordinates.size
     algebra = Unrolled(q) if q <= MAX_UNROLLED else Dense(q)
-    effects = [jax.ShapeDtypeStruct((), dtype)] * q if q <= MAX_UNROLLED else [jax.ShapeDtypeStruct((q,), dtype)]
+    layouts = [model.layout[name] for name in order.names] if order else [model.layout]
+    shapes = [[()] * part.size if q <= MAX_UNROLLED else [(part.size,)] for part in layouts]
+    effects = [[jax.ShapeDtypeStruct(shape, dtype) for shape in part] for part in shapes]
 
     def entries(tree: Any, *leading: int) -> Any:
         return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((*leading, *leaf.shape[1:]), leaf.dtype), tree)
@@ -65,41 +76,63 @@ def bind(model: Model, params: Any, data: GroupedData) -> Problem:
     def table(subject: Any) -> dict[str, Any]:
         return {} if data.subjects is None else {"subject": subject}
 
-    def density(arrays: list[jax.Array], u: list[jax.Array], subject: Any) -> jax.Array:
-        given = {"params": rebuild(arrays), "b": coordinates.to_effects(flat(u)), **table(subject)}
-        total = call_scalar(model.log_density, "log_density", given) + coordinates.log_jacobian(flat(u))
+    def density(k: int, arrays: list[jax.Array], u: list[jax.Array], subject: Any) -> jax.Array:
+        function, name = model.log_density, "log_density"
+        if isinstance(function, dict) and order:
+            function, name = function[order.names[k]], f"log_density[{order.names[k]!r}]"
+        given = {"params": rebuild(arrays), "b": layouts[k].to_effects(flat(u)), **table(subject)}
+        total = call_scalar(function, name, given) + layouts[k].log_jacobian(flat(u))
         if model.subject_term is not None:
             total += call_scalar(model.subject_term, "subject_term", given)
         return total.astype(dtype)
 
-    def likelihood(arrays: list[jax.Array], u: list[jax.Array], rest: Any) -> jax.Array:
+    def likelihood(arrays: list[jax.Array], u: list[list[jax.Array]], rest: Any) -> jax.Array:
         rows = dict(zip(("rows", "mask"), rest[0], strict=True)) if model.whole_subjects else {"row": rest[0]}
-        given = {"params": rebuild(arrays), "b": coordinates.to_effects(flat(u)), **rows, **table(rest[1])}
-        return call_scalar(model.log_likelihood, "log_likelihood", given).astype(dtype)
+        b = [layout.to_effects(flat(part)) for layout, part in zip(layouts, u, strict=True)]
+        given = {"params": rebuild(arrays), "b": dict(zip(order.names, b, strict=True)) if order else b[0]}
+        return call_scalar(model.log_likelihood, "log_likelihood", given | rows | table(rest[1])).astype(dtype)
 
-    subject = entries(data.subjects)
-    prior = stage(density, arrays, effects, subject, unroll_data=True)
+    subject, budget = entries(data.subjects), tiling.rows_per_tile()
+    priors = [stage(partial(density, k), arrays, part, subject, unroll_data=True) for k, part in enumerate(effects)]
+
+    def staged(rows: Any) -> tuple[Parts, Parts]:
+        parts = *priors, stage(likelihood, arrays, effects, (rows, subject), unroll_data=not model.whole_subjects)
+        terms, inputs = Parts(*(term for term, _ in parts)), Parts(*(values for _, values in parts))
+        _check_code(terms, inputs, dtype)
+        return terms, inputs
 
     def piece(rows: Any, layout: Callable[..., tiling.Block], *shape: Any) -> Piece:
-        staged = prior, stage(likelihood, arrays, effects, (rows, subject), unroll_data=not model.whole_subjects)
-        terms, inputs = Parts(*(term for term, _ in staged)), Parts(*(values for _, values in staged))
-        _check_code(terms, inputs, dtype)
-        budget = tiling.rows_per_tile()
+        terms, inputs = staged(rows)
         per_slot = 4 * q * q + sum(term.size(set(term.varying).intersection(term.inner.inputs)) for term in terms)
         batches = [lapack.max_batch(lapack.largest_side(term), q) for term in terms]
         slots = min(max(_NUMBERS_PER_ROW * budget // per_slot, 1), lapack.max_batch(q * (q > MAX_UNROLLED)), *batches)
         block = layout(*shape, budget if model.whole_subjects else min(budget, batches[1]), slots)
         return Piece(Integrand(terms, algebra, model.whole_subjects, data.has_empty_subjects), block, inputs)
 
-    if model.whole_subjects:
+    if order:
+        terms, inputs = staged(entries(data.rows))
+        joint = JointIntegrand(terms, algebra, False, False, order)
+        blocks = graph_blocks(data.factors, order, min(budget, _NUMBERS_PER_ROW * budget // q**2))
+        pieces = [Piece(joint, block, inputs) for block in blocks]
+    elif model.whole_subjects:
         pieces = [
             piece((entries(data.rows, width), jax.ShapeDtypeStruct((width,), bool)), tiling.unsplit_block, width, *rest)
             for width, *rest in tiling.whole_subject_classes(data.size_classes)
         ]
     else:
         pieces = [piece(entries(data.rows), tiling.row_block, data.size_classes)]
-    to_effects = trace(coordinates.to_effects, jax.ShapeDtypeStruct((q,), dtype))
-    return Problem(tuple(pieces), to_effects, coordinates.start.astype(dtype))
+    starts = jax.tree.map(lambda part: part.start.astype(dtype), model.layout)
+    to_effects = jax.tree.map(lambda part, start: trace(part.to_effects, start), model.layout, starts)
+    return Problem(tuple(pieces), to_effects, starts, order)
+
+
+def elimination_order(model: Model, data: GroupedData) -> Order | None:
+    """None for one grouping factor. Refuses a dense part that is too large."""
+    if data.factors is None:
+        return None
+    order = data.factors.order({name: part.size for name, part in model.layout.items()})
+    dense_sides(data.factors, order)
+    return order
 
 
 def check_arguments(model: Any, data: Any) -> None:
@@ -109,6 +142,13 @@ def check_arguments(model: Any, data: Any) -> None:
         raise TypeError(f"data must come from gj.group(rows, by=labels), not be a {type(data).__name__}.")
     if model.subject_term is not None and data.subjects is None:
         raise ValueError("The model has a subject_term, so the data need a table: gj.group(..., subjects=table).")
+    densities = sorted(model.log_density) if isinstance(model.log_density, dict) else None
+    if densities != (factors := data.factors and list(data.factors.codes)):
+        found = [f"the keys {names}" if names else "no dict" for names in (densities, factors)]
+        raise ValueError(
+            "With several grouping factors, log_density, effects and by= must be dicts under the same keys. "
+            f"Here log_density has {found[0]} and by= has {found[1]}."
+        )
 
 
 def _separate(params: Any, dtype: np.dtype) -> tuple[list[Any], Callable[[list[Any]], Any]]:
@@ -129,7 +169,7 @@ def is_numeric(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | float | int)
 
 
-def call_scalar(function: Callable[..., Any], name: str, arguments: dict[str, Any]) -> jax.Array:
+def call_scalar(function: Any, name: str, arguments: dict[str, Any]) -> jax.Array:
     """Call one of the user's functions, and explain the usual mistakes."""
     try:
         result = function(*arguments.values())
@@ -146,7 +186,7 @@ def call_scalar(function: Callable[..., Any], name: str, arguments: dict[str, An
 
 
 def _check_code(terms: Parts, inputs: Parts, dtype: np.dtype) -> None:
-    for name, term, values in zip(("log_density", "log_likelihood"), terms, inputs, strict=True):
+    for name, term, values in zip([*["log_density"] * (len(terms) - 1), "log_likelihood"], terms, inputs, strict=True):
         if "custom_vjp_call" in term.inner.primitives:
             raise TypeError(
                 f"{name} uses a jax.custom_vjp function of the effects, which has no forward-mode derivative and so "

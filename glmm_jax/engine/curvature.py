@@ -8,14 +8,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import reduce
 from operator import add, mul
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from glmm_jax.engine import fast_math
-from glmm_jax.engine.derivatives import select
+from glmm_jax.engine.derivatives import lanewise, select
 
 Vector = tuple[jax.Array, ...]
 
@@ -44,13 +44,69 @@ def _floor(diagonal: jax.Array) -> jax.Array:
     return 16 * jnp.finfo(diagonal.dtype).eps * jnp.abs(diagonal)
 
 
-def _push(whitened: jax.Array, negative: jax.Array) -> jax.Array:
+def safe_pivot(pivot: jax.Array, diagonal: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A positive pivot of about the same size, and whether the true one was positive."""
+    good = pivot > _floor(diagonal)
+    pivot = jnp.where(good, pivot, jnp.maximum(-pivot, 1e-3 * jnp.abs(diagonal)))
+    return jnp.where(pivot <= 0, 1, pivot), good
+
+
+def push(whitened: jax.Array, negative: jax.Array) -> jax.Array:
     """Go at least one unit along a direction of negative curvature, which leaves a saddle or a minimum."""
     return jnp.where(negative, jnp.where(whitened < 0, -1, 1) * jnp.maximum(jnp.abs(whitened), 1), whitened)
 
 
+class Algebra(Protocol):
+    """All that the search, the implicit derivative and Laplace's formula need to know of the structure of H."""
+
+    @property
+    def size(self) -> Any:
+        """Each slot's number of effects."""
+
+    def from_modes(self, modes: Any) -> Vector:
+        """From `(slots, q)`, or with several factors from `(nodes, q)` for each."""
+
+    def to_modes(self, vector: Vector) -> Any: ...
+
+    def to_entries(self, per_slot: jax.Array, vector: Vector) -> Vector:
+        """A number for each slot, shaped to go with the entries of `vector`."""
+
+    def to_levels(self, per_slot: jax.Array) -> Any:
+        """The same, to go with the first axes of the modes."""
+
+    def dot(self, a: Vector, b: Vector) -> jax.Array: ...
+
+    def ascent(self, gradient: Vector, curvature: Any) -> Ascent: ...
+
+    def factor(self, curvature: Any) -> Factor: ...
+
+    def solve(self, curvature: Any, vector: Vector) -> Vector: ...
+
+    def spread(self, root: Any) -> Vector: ...
+
+
+class _BlockDiagonal:
+    """One grouping factor: a block for each lane."""
+
+    def from_modes(self: Any, modes: jax.Array) -> Vector:
+        return self.from_array(modes.T)
+
+    def to_modes(self: Any, vector: Vector) -> jax.Array:
+        return self.to_array(vector).T
+
+    def to_entries(self, per_slot: jax.Array, vector: Vector) -> Vector:
+        return tuple(lanewise(per_slot, x) for x in vector)
+
+    def to_levels(self, per_slot: jax.Array) -> jax.Array:
+        return per_slot
+
+    def solve(self: Any, curvature: Any, vector: Vector) -> Vector:
+        root = self.factor(curvature).root
+        return self.colour(root, self.whiten(root, vector))
+
+
 @dataclass(frozen=True)
-class Unrolled:
+class Unrolled(_BlockDiagonal):
     """One array for each entry. H is its lower triangle, row by row; the root is held by columns."""
 
     size: int
@@ -80,12 +136,10 @@ class Unrolled:
             row: list[jax.Array] = []
             for j in range(i):
                 row.append((entries[j] - sum(row[k] * lower[j][k] for k in range(j))) * root[j][j])
-            pivot = entries[i] - sum(entry * entry for entry in row)
-            good = pivot > _floor(entries[i])
+            pivot, good = safe_pivot(entries[i] - sum(entry * entry for entry in row), entries[i])
             first_bad.append(definite & ~good)
             definite &= good
-            pivot = jnp.where(good, pivot, jnp.maximum(-pivot, 1e-3 * jnp.abs(entries[i])))
-            inverse = lax.rsqrt(jnp.where(pivot <= 0, 1, pivot))
+            inverse = lax.rsqrt(pivot)
             lower.append(row)
             root.append((*(-inverse * _total(row[k] * root[k][j] for k in range(j, i)) for j in range(i)), inverse))
         volume = reduce(mul, (column[-1] for column in root))
@@ -109,13 +163,13 @@ class Unrolled:
     def ascent(self, gradient: Vector, curvature: Any) -> Ascent:
         factor, first_bad = self._factor(curvature)
         whitened = self.whiten(factor.root, gradient)
-        pushed = tuple(map(_push, whitened, first_bad))
+        pushed = tuple(map(push, whitened, first_bad))
         volume = jnp.where(factor.definite, factor.volume, 0)
         return Ascent(self.colour(factor.root, pushed), self.dot(whitened, pushed), volume)
 
 
 @dataclass(frozen=True)
-class Dense:
+class Dense(_BlockDiagonal):
     """A vector is one `(lanes, size)` array; H and the root are `(lanes, size, size)`."""
 
     size: int
@@ -135,15 +189,15 @@ class Dense:
     def _volume(self, log_det: jax.Array) -> jax.Array:
         return jnp.exp(-0.5 * log_det / self.size)
 
-    def _cholesky(self, curvature: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def cholesky(self, curvature: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         lower = jnp.linalg.cholesky(curvature)
         pivots = jnp.diagonal(lower, axis1=1, axis2=2) ** 2
         return lower, jnp.log(pivots).sum(-1), (pivots > _floor(jnp.diagonal(curvature, axis1=1, axis2=2))).all(-1)
 
     def factor(self, curvature: jax.Array) -> Factor:
         identity = self.identity(curvature)
-        definite = self._cholesky(lax.stop_gradient(curvature))[2]
-        lower, log_det, _ = self._cholesky(select(definite, curvature, identity))
+        definite = self.cholesky(lax.stop_gradient(curvature))[2]
+        lower, log_det, _ = self.cholesky(select(definite, curvature, identity))
         root = lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True, transpose_a=True)
         return Factor(root, log_det, self._volume(log_det), definite)
 
@@ -157,7 +211,7 @@ class Dense:
         return (jnp.sqrt((root**2).sum(-1)),)
 
     def ascent(self, gradient: Vector, curvature: jax.Array) -> Ascent:
-        lower, log_det, definite = self._cholesky(curvature)
+        lower, log_det, definite = self.cholesky(curvature)
         newton = jax.scipy.linalg.cho_solve((lower, True), gradient[0][..., None])[..., 0]
         finite = jnp.isfinite(curvature).all((1, 2))
 
@@ -165,11 +219,8 @@ class Dense:
             values, vectors = jnp.linalg.eigh(select(finite, curvature, jnp.zeros_like(curvature)))
             sizes = jnp.maximum(jnp.abs(values), 1e-6 * jnp.abs(values).max(-1, keepdims=True))
             root = vectors / jnp.sqrt(jnp.where(sizes > 0, sizes, 1))[:, None, :]
-            pushed = _push(self.whiten(root, gradient)[0], jnp.arange(self.size) == 0)
+            pushed = push(self.whiten(root, gradient)[0], jnp.arange(self.size) == 0)
             return select(definite | ~finite, newton, self.colour(root, (pushed,))[0])
 
         step = (lax.cond((definite | ~finite).all(), lambda: newton, by_eigenvalues),)
         return Ascent(step, self.dot(gradient, step), jnp.where(definite, self._volume(log_det), 0))
-
-
-Algebra = Unrolled | Dense

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from glmm_jax.engine.factors import Factors, coarsest_factor
 from glmm_jax.engine.labels import LabelTable
 
 Array = jax.Array | np.ndarray  # NumPy only while data are being built or cut on the host
@@ -23,6 +24,9 @@ class GroupedData:
         subjects: the table of subjects in the order of `labels`, or None.
         weights: each subject's weight in the total log likelihood.
         counts: each subject's number of rows.
+        positions: where each of `rows` stood in the input.
+
+    With several grouping factors a subject is a connected component: rows that are linked by sharing levels.
     """
 
     rows: Any
@@ -30,6 +34,7 @@ class GroupedData:
     weights: Array
     counts: Array
     starts: Array
+    positions: Array
     seeds: Array
     label_index: Array
     # The layout: subjects from the largest to the smallest, and (room for rows, number of subjects) in that order.
@@ -38,16 +43,41 @@ class GroupedData:
     has_empty_subjects: bool = field(metadata={"static": True})
     label_table: LabelTable | None = field(metadata={"static": True})
     dtype: np.dtype = field(metadata={"static": True})
+    factors: Factors | None = field(default=None, metadata={"static": True})
+    level_tables: tuple[tuple[str, LabelTable], ...] = field(default=(), metadata={"static": True})
 
     @property
-    def labels(self) -> np.ndarray:
-        """The subjects' labels, sorted. Every per-subject result is in this order."""
+    def labels(self) -> Any:
+        """The subjects' labels, sorted, in the order of every result. With several factors, a dict of each one's."""
+        return {name: table.labels for name, table in self.level_tables} or self.subject_labels
+
+    @property
+    def subject_labels(self) -> np.ndarray:
+        """A label for each subject. A component has the first of its labels of the factor with the fewest levels."""
         assert self.label_table is not None
         return self.label_table.labels[np.asarray(self.label_index)]
 
     @property
-    def subject_labels(self) -> np.ndarray:
-        return self.labels
+    def subject_of(self) -> Any:
+        """Laid out like `labels`: the position of the subject that each label belongs to."""
+        return np.arange(self.n_subjects) if self.factors is None else dict(self.factors.subject)
+
+    @property
+    def crossed(self) -> bool:
+        """Whether there are grouping factors that do not nest."""
+        return self.factors is not None and self.factors.crossed
+
+    def unlabelled(self) -> "GroupedData":
+        """For compiled code, which other labels should not make compile again."""
+        return replace(self, label_table=None, factors=None, level_tables=())
+
+    def relabelled(self, labels: Any) -> "GroupedData":
+        """For data that were grouped by positions in `labels`, which is laid out like `self.labels`."""
+        if self.factors is None:
+            return replace(self, label_table=LabelTable(labels))
+        coarsest = labels[coarsest_factor(self.factors.codes)]
+        tables = tuple((name, LabelTable(labels[name])) for name, _ in self.level_tables)
+        return replace(self, label_table=LabelTable(coarsest[self.subject_labels]), level_tables=tables)
 
     @property
     def n_subjects(self) -> int:
@@ -67,6 +97,8 @@ class GroupedData:
         A batch takes one subject from each of `size` strata of similar row counts. So all batches have one layout,
         whatever the key, and a jitted training step compiles once.
         """
+        if self.factors is not None:
+            raise ValueError("Minibatches need one grouping factor: these data were grouped by a dict of factors.")
         if not isinstance(size, int | np.integer) or size < 1:
             raise ValueError(f"size must be a positive whole number of subjects, not {size!r}.")
         return self._batches(min(size, self.n_subjects), np.random.default_rng(np.asarray(jax.random.key_data(key))))
@@ -91,6 +123,7 @@ class GroupedData:
                 replace(
                     self,
                     rows=take(host.rows, rows),
+                    positions=take(host.positions, rows),
                     subjects=take(host.subjects, kept),
                     weights=weights[kept].astype(self.dtype),
                     counts=host.counts[kept],

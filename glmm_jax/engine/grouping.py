@@ -9,6 +9,7 @@ from jax.tree_util import keystr
 
 from glmm_jax.engine import labels as labelling
 from glmm_jax.engine.data import GroupedData, size_classes, take, to_device
+from glmm_jax.engine.factors import Codes, Factors, check_distinct, coarsest_factor, components
 from glmm_jax.engine.status import name_subjects
 
 MAX_ROWS = 2**31 - 2**24  # row numbers are 32-bit
@@ -19,7 +20,8 @@ def group(rows: Any, by: Any, *, subjects: Any = None, weights: Any = None, dtyp
 
     Args:
         rows: a data frame, or any pytree of arrays whose first axis runs over rows.
-        by: each row's label: numbers, text, dates or tuples.
+        by: each row's label: numbers, text, dates or tuples. For nested or crossed factors, a dict of such labels by
+            factor name; subjects are then the connected components, under `GroupedData.subject_labels`.
         subjects: subject-level data, keyed by label: a data frame indexed by it, a dict from label to record, or a
             dict of columns, each a series or dict keyed by label or an array in sorted label order. A subject listed
             here may have no rows.
@@ -29,15 +31,22 @@ def group(rows: Any, by: Any, *, subjects: Any = None, weights: Any = None, dtyp
     dtype = np.dtype(dtype)
     if dtype not in (np.float32, np.float64):
         raise ValueError(f"dtype must be float64 or float32, not {dtype}.")
-    labels, codes = labelling.encode(labelling.as_labels(by, "by"), "by")
-    if not 0 < len(codes) <= MAX_ROWS:
-        raise ValueError(f"by has {len(codes)} rows; the data must not be empty, and can have {MAX_ROWS} rows at most.")
+    levels, level_codes = _factors(by, subjects) if isinstance(by, Mapping) else ({}, {})
+    if levels:
+        codes, coarsest = components(level_codes), coarsest_factor(level_codes)
+        first_level = np.full(codes.max() + 1, len(levels[coarsest]))
+        np.minimum.at(first_level, codes, level_codes[coarsest])
+        labels = levels[coarsest][first_level]
+    else:
+        labels, codes = _encode(by, "by")
     rows = _columns(rows, "rows", dtype, len(codes), "by has {} labels")
     if subjects is not None:
         everyone, subjects = _table(subjects, labels, dtype)
         labels, codes = everyone, labelling.positions(labels, everyone, "subjects")[codes]
+    positions = np.arange(len(codes), dtype=np.int32)
     if (codes[1:] < codes[:-1]).any():
-        rows = take(rows, np.argsort(codes, kind="stable"))
+        positions = np.argsort(codes, kind="stable").astype(np.int32)
+        rows, level_codes, codes = take((rows, level_codes, codes), positions)
     else:  # the device may share memory with its input, which the caller can still change
         rows = jax.tree.map(lambda leaf: leaf.copy(), rows)
     counts = np.bincount(codes, minlength=len(labels)).astype(np.int32)
@@ -47,6 +56,7 @@ def group(rows: Any, by: Any, *, subjects: Any = None, weights: Any = None, dtyp
         weights=_weights(weights, labels).astype(dtype),
         counts=counts,
         starts=(np.cumsum(counts) - counts).astype(np.int32),
+        positions=positions,
         seeds=labelling.seeds(labels),
         label_index=np.arange(len(labels), dtype=np.int32),
         by_size=np.argsort(-counts, kind="stable").astype(np.int32),
@@ -54,8 +64,33 @@ def group(rows: Any, by: Any, *, subjects: Any = None, weights: Any = None, dtyp
         has_empty_subjects=bool(counts.min() == 0),
         label_table=labelling.LabelTable(labels),
         dtype=dtype,
+        factors=Factors(level_codes, jax.tree.map(labelling.seeds, levels), codes) if levels else None,
+        level_tables=tuple((name, labelling.LabelTable(levels[name])) for name in sorted(levels)),
     )
     return to_device(data)
+
+
+def _encode(column: Any, argument: str) -> tuple[np.ndarray, np.ndarray]:
+    labels, codes = labelling.encode(labelling.as_labels(column, argument), argument)
+    if not 0 < len(codes) <= MAX_ROWS:
+        raise ValueError(
+            f"{argument} has {len(codes)} rows; the data must not be empty, and can have {MAX_ROWS} rows at most."
+        )
+    return labels, codes
+
+
+def _factors(by: Mapping[Any, Any], subjects: Any) -> tuple[Codes, Codes]:
+    """Each factor's sorted labels, and each row's position among them."""
+    if not by or not all(isinstance(name, str) for name in by):
+        raise TypeError("A dict in by= must map the names of grouping factors, as text, to one label for each row.")
+    if subjects is not None:
+        raise ValueError("subjects= needs one grouping factor. With several, put the levels' data into the rows.")
+    encoded = {name: _encode(column, f"by[{name!r}]") for name, column in by.items()}
+    if len(set((lengths := {name: len(codes) for name, (_, codes) in encoded.items()}).values())) > 1:
+        raise ValueError(f"The factors in by must have one label for each row, but their lengths are {lengths}.")
+    codes = {name: codes for name, (_, codes) in encoded.items()}
+    check_distinct(codes)
+    return {name: labels for name, (labels, _) in encoded.items()}, codes
 
 
 def _is_column(node: Any) -> bool:

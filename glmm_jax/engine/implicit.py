@@ -26,9 +26,7 @@ def _rule(integrand: Integrand, primals: tuple[Any, ...], tangents: tuple[Any, .
         return integrand.expand(tile, rebuild(moving), mode)[1:]
 
     _, change, curvature = jax.jvp(gradient, (moving,), (dots,), has_aux=True)
-    algebra = integrand.algebra
-    root = algebra.factor(curvature).root
-    return mode, algebra.colour(root, algebra.whiten(root, change))
+    return mode, integrand.algebra_on(tile).solve(curvature, change)
 
 
 moving_mode.defjvp(_rule, symbolic_zeros=True)

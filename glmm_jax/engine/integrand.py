@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from glmm_jax.engine.curvature import Algebra, Dense, Vector
+from glmm_jax.engine.curvature import Algebra, Dense, Unrolled, Vector
 from glmm_jax.engine.data import take
 from glmm_jax.engine.derivatives import guard, is_float, lanewise
 from glmm_jax.engine.program import Program, Values
@@ -18,11 +18,31 @@ from glmm_jax.engine.tiling import Tile, materialise
 _MAX_PER_LANE = 64
 
 
-class Parts(NamedTuple):
-    """Something for each of h's two terms."""
+@jax.tree_util.register_pytree_node_class
+class Parts(tuple):
+    """Something for each of h's terms.
 
-    density: Any  # the effects' density, Jacobian and subject term: one lane for each subject
-    likelihood: Any  # one lane for each strip of rows
+    First comes the effects' density, with its Jacobian and any subject term: one lane for each subject. With several
+    factors there is one for each. Last is the likelihood: one lane for each strip of rows.
+    """
+
+    def __new__(cls, *terms: Any) -> "Parts":
+        return super().__new__(cls, terms)
+
+    @property
+    def density(self) -> Any:
+        return self[0]
+
+    @property
+    def likelihood(self) -> Any:
+        return self[-1]
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], None]:
+        return tuple(self), None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, terms: Any) -> "Parts":
+        return cls(*terms)
 
 
 @dataclass(frozen=True)
@@ -34,9 +54,17 @@ class Integrand:
     """
 
     terms: Parts
-    algebra: Algebra
+    algebra: Unrolled | Dense  # of one subject's effects
     whole_subjects: bool
     has_empty_subjects: bool
+
+    def algebra_on(self, tile: Tile) -> Algebra:
+        return self.algebra
+
+    def lanes(self, tile: Tile) -> list[tuple[Tile, Any]]:
+        """For each term, a tile whose `owner` gives each lane's slot, and which lanes are real if some are not."""
+        # The strip of a subject without rows holds another subject's row, which may be NaN.
+        return [(tile._replace(owner=None), None), (tile, tile.mask[0] if self.has_empty_subjects else None)]
 
     def shared(self, inputs: Parts) -> Parts:
         return Parts(*(term.shared.stage(values) for term, values in zip(self.terms, inputs, strict=True)))
@@ -45,7 +73,7 @@ class Integrand:
         """All that depends on data alone, from a tile's `(width, strips)` rows and its slots' table entries."""
         if self.whole_subjects:
             rows = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), (rows, tile.mask))
-        data = Parts(subjects, (rows, _to_strips(tile, subjects)))
+        data = Parts(*[subjects] * (len(self.terms) - 1), (rows, _to_strips(tile, subjects)))
 
         def run(term: Term, values: Values, data: Any) -> Values:
             leaves = dict(zip(term.data, jax.tree.leaves(data), strict=True))
@@ -55,24 +83,34 @@ class Integrand:
 
     def hoist(self, shared: Parts, fixed: Parts, tile: Tile, keep: jax.Array | None = None) -> Parts:
         """The inputs of the inner stages. Derivatives flow only through the subjects in `keep`."""
-        keep_strips = _to_strips(tile, keep)
-        if keep is not None and self.has_empty_subjects:  # their strips hold another subject's row, which may be NaN
-            keep_strips &= tile.mask[0]
-        density, values = map(_hoist, self.terms, shared, fixed, (tile._replace(owner=None), tile), (keep, keep_strips))
+
+        def run(term: Term, shared: Values, fixed: Values, lanes: tuple[Tile, Any]) -> Values:
+            kept = _to_strips(lanes[0], keep)
+            return _hoist(term, shared, fixed, lanes[0], kept if keep is None or lanes[1] is None else kept & lanes[1])
+
+        *densities, values = map(run, self.terms, shared, fixed, self.lanes(tile))
         # Stored, or a linear predictor would be summed again in everything that reads it.
         hoisted = self.terms.likelihood.hoisted
         made = {node: x for node, x in values.items() if node not in hoisted.inputs and hoisted.depth(node, x) == 2}
-        return Parts(density, values | materialise(tile, {node: x for node, x in made.items() if is_float(x)}))
+        return Parts(*densities, values | materialise(tile, {node: x for node, x in made.items() if is_float(x)}))
 
     def map_lanes(self, function: Callable[..., jax.Array], tile: Tile, per_subject: Any, values: Parts) -> Parts:
         """`function(x, per_subject)` for each value x that has lanes, with `per_subject` broadcast to match."""
         per_lane = Parts(per_subject, _to_strips(tile, per_subject))
-        return Parts(*map(_map_lanes, self.terms, (function, function), per_lane, values))
+        return Parts(*map(map_term_lanes, self.terms, (function, function), per_lane, values))
 
     def heights(self, tile: Tile, values: Parts, u: Vector) -> Parts:
         """The two terms of h."""
         (density,), (likelihood,) = self._evaluate(lambda term, inputs: (term.inner, inputs), tile, values, u)
         return Parts(density, likelihood)
+
+    def at_point(self, tile: Tile, frame: Any, points: Any, number: jax.Array, z: jax.Array) -> tuple[Any, ...]:
+        """The two terms at one point of a rule, and the worst trouble in any inner integrals."""
+        return *self.heights(tile, frame.values, self.place(frame, z)), 0
+
+    def place(self, frame: Any, z: jax.Array) -> Vector:
+        steps = self.algebra.colour(frame.root, self.algebra.from_array(z))
+        return tuple(m + step for m, step in zip(frame.centre, steps, strict=True))
 
     def expand(self, tile: Tile, values: Parts, u: Vector) -> tuple[jax.Array, Vector, Any]:
         """h, its gradient and H = -∇²h."""
@@ -89,12 +127,7 @@ class Integrand:
             gradient, curvature, height = jax.vmap(column, out_axes=(None, 1, None))(jnp.eye(q, dtype=u[0].dtype))
             return height, (gradient,), curvature
 
-        def derivatives(term: Term, inputs: Values) -> tuple[Program, Values]:
-            traced, nodes = expansion(term.inner, term.effects)
-            renamed = {argument: inputs[node] for argument, node in zip(traced.arguments, nodes, strict=True)}
-            return traced.program, {**traced.captured, **renamed}
-
-        totals = [a + b for a, b in zip(*self._evaluate(derivatives, tile, values, u), strict=True)]
+        totals = [a + b for a, b in zip(*self._evaluate(expanded, tile, values, u), strict=True)]
         return totals[0], tuple(totals[1 : q + 1]), tuple(totals[q + 1 :])
 
     def _evaluate(
@@ -104,7 +137,7 @@ class Integrand:
         u = materialise(tile, u)
         inputs = {**values.likelihood, **dict(zip(likelihood.effects, _to_strips(tile, u), strict=True))}
         if self.has_empty_subjects:  # their strips hold another subject's row
-            inputs = _map_lanes(likelihood, _guarded, tile.mask[0], inputs)
+            inputs = map_term_lanes(likelihood, guarded, tile.mask[0], inputs)
 
         program, inputs = choose(likelihood, inputs)
         if self.whole_subjects:
@@ -119,15 +152,22 @@ class Integrand:
         return Parts(per_subject, materialise(tile, totals))
 
 
+def expanded(term: Term, inputs: Values) -> tuple[Program, Values]:
+    """The term's `expansion`, and its inputs."""
+    traced, nodes = expansion(term.inner, term.effects)
+    renamed = {argument: inputs[node] for argument, node in zip(traced.arguments, nodes, strict=True)}
+    return traced.program, {**traced.captured, **renamed}
+
+
 def _to_strips(tile: Tile, per_subject: Any) -> Any:
     return per_subject if tile.owner is None else take(per_subject, tile.owner)
 
 
-def _guarded(x: jax.Array, keep: jax.Array) -> jax.Array:
+def guarded(x: jax.Array, keep: jax.Array) -> jax.Array:
     return guard(keep, x) if is_float(x) else x
 
 
-def _map_lanes(term: Term, function: Callable[..., jax.Array], per_lane: Any, values: Values) -> Values:
+def map_term_lanes(term: Term, function: Callable[..., jax.Array], per_lane: Any, values: Values) -> Values:
     def apply(node: int, x: jax.Array) -> jax.Array:
         depth = term.inner.depth(node, x)
         return function(x, jax.tree.map(lambda y: lanewise(y, x, depth - 1), per_lane)) if depth else x
@@ -142,21 +182,21 @@ def _hoist(term: Term, shared: Values, fixed: Values, tile: Tile, keep: jax.Arra
         bare = [node for node in nodes if node in values and not term.inner.depth(node, values[node])]
         return {**values, **{node: jnp.broadcast_to(values[node], lanes + values[node].shape) for node in bare}}
 
-    def guarded(values: Values) -> Values:
-        return values if keep is None else _map_lanes(term, _guarded, keep, values)
+    def with_guards(values: Values) -> Values:
+        return values if keep is None else map_term_lanes(term, guarded, keep, values)
 
     # A caller that wants per-subject scores has already given each subject its copy.
     given = {node: _to_strips(tile, x) for node, x in shared.items() if term.inner.depth(node, x)}
     values = {**fixed, **shared, **given}
     used = set(term.varying).intersection(node for step in term.hoisted.steps for node in step.inputs)
     if given or term.size(used) <= _MAX_PER_LANE:
-        return term.hoisted.stage(guarded(with_lanes(values, term.varying)))
+        return term.hoisted.stage(with_guards(with_lanes(values, term.varying)))
     if keep is not None:
         # Copying a network's weights would be slow. Instead a failed subject borrows a healthy lane's data.
         donor = jnp.where(keep, jnp.arange(len(keep)), keep.argmax())
         depths = {node: term.inner.depth(node, x) for node, x in values.items()}
         values = {
-            node: x.take(donor, depths[node] - 1, mode="clip") if depths[node] else _guarded(x, keep.any())
+            node: x.take(donor, depths[node] - 1, mode="clip") if depths[node] else guarded(x, keep.any())
             for node, x in values.items()
         }
-    return guarded(with_lanes(term.hoisted.stage(values), term.varying))
+    return with_guards(with_lanes(term.hoisted.stage(values), term.varying))

@@ -14,7 +14,9 @@ from glmm_jax.engine.curvature import Vector
 from glmm_jax.engine.derivatives import select
 from glmm_jax.engine.implicit import moving_mode
 from glmm_jax.engine.integrand import Integrand, Parts
+from glmm_jax.engine.joint import JointIntegrand
 from glmm_jax.engine.mode_search import MAX_STEPS, find_mode
+from glmm_jax.engine.nested_rules import reduce_nested
 from glmm_jax.engine.points import Draws, Points
 from glmm_jax.engine.reduction import SAVED, Frame, reduce_points
 from glmm_jax.engine.sampling_diagnostics import Diagnostics, diagnose
@@ -32,7 +34,7 @@ class Peak(NamedTuple):
 
 
 class TileResult(NamedTuple):
-    """Slots come first in every field. Modes are flat and unconstrained."""
+    """Slots come first in every field. Modes are flat and unconstrained; with several factors, a dict by node."""
 
     log_likelihood: Any
     mode: Any
@@ -47,16 +49,18 @@ def find_peak(
     shared: Parts,
     fixed: Parts,
     tile: Tile,
-    start: jax.Array,
-    default_start: jax.Array,
+    start: Any,
+    default_start: Any,
     max_steps: Any = MAX_STEPS,
 ) -> Peak:
-    """`start` is `(slots, q)`. Where it is NaN, or h is not finite there, the search begins at `default_start`."""
-    algebra = integrand.algebra
-    start, fallback = lax.stop_gradient((start, jnp.broadcast_to(default_start, start.shape)))
-    start, fallback = _off_zero(jnp.where(jnp.isfinite(start), start, fallback)), _off_zero(fallback)
+    """`start` holds modes. Where it is NaN, or h is not finite there, the search begins at `default_start`."""
+    algebra = integrand.algebra_on(tile)
+    start, default_start = lax.stop_gradient((start, default_start))
+    fallback = jax.tree.map(lambda x, default: jnp.broadcast_to(default, x.shape), start, default_start)
+    start = jax.tree.map(lambda x, default: jnp.where(jnp.isfinite(x), x, default), start, fallback)
+    start, fallback = (algebra.from_modes(jax.tree.map(_off_zero, modes)) for modes in (start, fallback))
     expand = partial(integrand.expand, tile, integrand.hoist(lax.stop_gradient(shared), lax.stop_gradient(fixed), tile))
-    search = find_mode(expand, algebra, tile, algebra.from_array(start.T), algebra.from_array(fallback.T), max_steps)
+    search = find_mode(expand, algebra, tile, start, fallback, max_steps)
     search = jax.tree.map(lambda x: checkpoint_name(x, SAVED), search)
 
     found = search.status == Status.OK
@@ -65,7 +69,7 @@ def find_peak(
     height, _, curvature = integrand.expand(tile, values, mode)
     factor = algebra.factor(curvature)
     # At a true mode the last, tiny step leaves the curvature as it was.
-    regular = factor.definite & (jnp.abs(factor.volume / search.volume - 1) < 0.05 / algebra.size)
+    regular = factor.definite & (jnp.abs(factor.volume / search.volume - 1) * algebra.size < 0.05)
     status = jnp.where(found & ~(regular & jnp.isfinite(height)), int(Status.NOT_POSITIVE_DEFINITE), search.status)
     return Peak(Frame(values, mode, factor.root), height, factor.log_det, status)
 
@@ -93,19 +97,23 @@ def integrate_peak(
     integrand: Integrand, tile: Tile, peak: Peak, points: Points | None, with_tail: bool = False
 ) -> TileResult:
     found, status, diagnostics = peak.status == Status.OK, peak.status, None
+    algebra = integrand.algebra_on(tile)
     if points is None:
-        value = peak.height + 0.5 * (integrand.algebra.size * math.log(2 * math.pi) - peak.log_det)
+        value = peak.height + 0.5 * (algebra.size * peak.height.dtype.type(math.log(2 * math.pi)) - peak.log_det)
     else:
         frame, log_volume = rule_frame(integrand, peak, points)
-        prior = lax.stop_gradient(integrand.heights(tile, peak.frame.values, peak.frame.centre).density)
-        log_total, sums = reduce_points(integrand, with_tail, tile, points, prior, frame)
+        if isinstance(integrand, JointIntegrand):
+            log_total, sums = reduce_nested(integrand, with_tail, tile, points, frame)
+        else:
+            prior = lax.stop_gradient(integrand.heights(tile, peak.frame.values, peak.frame.centre).density)
+            log_total, sums = reduce_points(integrand, with_tail, tile, points, prior, frame)
         value, status = log_total + log_volume, jnp.where(found, sums.status, status)
         if isinstance(points, Draws):
             diagnostics = diagnose(lax.stop_gradient(sums), points)
 
     value, diagnostics = blank_unless(has_value(status), (value, diagnostics))
-    ledger = integrand.algebra.to_array(peak.frame.centre).T, peak.height, peak.log_det
-    mode, height, log_det = blank_unless(found, ledger)
+    mode = jax.tree.map(blank_unless, algebra.to_levels(found), algebra.to_modes(peak.frame.centre))
+    height, log_det = blank_unless(found, (peak.height, peak.log_det))
     value = jnp.where(status == Status.INFINITE_DENSITY, jnp.inf, value)
     return TileResult(value, mode, status, height, log_det, diagnostics)
 

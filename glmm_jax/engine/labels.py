@@ -3,6 +3,7 @@
 import hashlib
 import zlib
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -99,8 +100,11 @@ class LabelTable:
 
     def __init__(self, labels: np.ndarray) -> None:
         self.labels = labels
-        content = repr(labels.tolist()).encode() if labels.dtype.kind == "O" else labels.tobytes()
-        self._digest = labels.dtype, hashlib.sha1(content, usedforsecurity=False).digest()
+
+    @cached_property
+    def _digest(self) -> tuple[np.dtype, bytes]:
+        content = repr(self.labels.tolist()).encode() if self.labels.dtype.kind == "O" else self.labels.tobytes()
+        return self.labels.dtype, hashlib.sha1(content, usedforsecurity=False).digest()
 
     def __hash__(self) -> int:
         return hash(self._digest)

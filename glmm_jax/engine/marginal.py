@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from glmm_jax.engine.grouping import group
 from glmm_jax.engine.kernel import integrate_peak
 from glmm_jax.engine.model import Model
 from glmm_jax.engine.points import Points
-from glmm_jax.engine.rules import Laplace, Rule, check_rule
+from glmm_jax.engine.rules import Laplace, Rule, check_rule, points_for
 from glmm_jax.engine.status import IntegrationWarning, Status, describe, has_value, name_subjects
 from glmm_jax.engine.sweep import sweep, total
 
@@ -26,6 +26,9 @@ from glmm_jax.engine.sweep import sweep, total
 @dataclass(frozen=True)
 class Integral:
     """One entry for each subject, in the order of `data.labels`.
+
+    With several grouping factors there is one for each connected component, in the order of `data.subject_labels`,
+    and `mode` is a dict with an entry for each of a factor's `data.labels`.
 
     Attributes:
         log_likelihood: the log marginal likelihood, without the subject's weight. NaN if the subject failed.
@@ -106,21 +109,25 @@ def log_integral(
 
 def prepare(
     model: Model, params: Any, data: GroupedData, method: Rule, start: Any
-) -> tuple[Problem, GroupedData, jax.Array | None, Points | None]:
+) -> tuple[Problem, GroupedData, Any, Points | None]:
     """The arguments of the jitted functions. Labels are left out, so that other labels need no new compilation."""
     check_rule(method)
     problem = bind(model, params, data)
     if start is not None:
-        start = model.coordinates.from_effects(start, data.n_subjects, data.dtype)
-    return problem, replace(data, label_table=None), start, method.prepare(model.coordinates.size, data.dtype)
+        if problem.order and not (isinstance(start, dict) and set(start) == set(problem.order.names)):
+            raise ValueError(f"start must be a dict with the keys {sorted(problem.order.names)}.")
+        start = jax.tree.map(
+            lambda part, at, b: part.from_effects(b, len(at), data.dtype), model.layout, data.subject_of, start
+        )
+    return problem, data.unlabelled(), start, points_for(method, problem.order, model.coordinates.size, data.dtype)
 
 
 @jax.jit
-def _integrate(problem: Problem, data: GroupedData, start: jax.Array | None, points: Points | None) -> Integral:
+def _integrate(problem: Problem, data: GroupedData, start: Any, points: Points | None) -> Integral:
     out = sweep(problem, data, start, partial(integrate_peak, points=points, with_tail=True))
     missing = jnp.full_like(out.log_likelihood, jnp.nan)
     diagnostics = [missing if value is None else value for value in out.diagnostics or [None] * 4]
-    mode = jax.vmap(problem.to_effects)(out.mode)
+    mode = problem.effects(out.mode)
     return Integral(out.log_likelihood, mode, out.status, out.log_height, out.log_det, *diagnostics)
 
 
@@ -134,7 +141,7 @@ def is_concrete(*trees: Any) -> bool:
 def report(status: jax.Array, data: GroupedData) -> None:
     """Outside a trace, turn status codes into a warning that names the subjects."""
     if is_concrete(status, data) and (codes := np.asarray(status)).any():
-        message = describe_missing(data, codes) or describe(codes, data.labels)
+        message = describe_missing(data, codes) or describe(codes, data.subject_labels)
         warnings.warn(message, IntegrationWarning, stacklevel=3)
 
 
@@ -152,8 +159,8 @@ def describe_missing(data: GroupedData, status: np.ndarray) -> str:
             holds_nan = seen[first + length] > seen[first]
             if holds_nan.any() and failed[holds_nan].all():
                 explained |= holds_nan
-                lines.append(f"{name}{keystr(path)} holds NaN for {name_subjects(data.labels[holds_nan])}.")
+                lines.append(f"{name}{keystr(path)} holds NaN for {name_subjects(data.subject_labels[holds_nan])}.")
     if not lines:
         return ""
     lines.append("Drop or fill in the missing values, or handle them in the likelihood.")
-    return "\n".join([*lines, describe(np.where(explained, 0, status), data.labels)]).rstrip()
+    return "\n".join([*lines, describe(np.where(explained, 0, status), data.subject_labels)]).rstrip()

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from glmm_jax.engine.curvature import Algebra, Ascent, Vector
-from glmm_jax.engine.derivatives import lanewise, select
+from glmm_jax.engine.derivatives import select
 from glmm_jax.engine.status import Status
 from glmm_jax.engine.tiling import Tile, materialise
 
@@ -44,7 +44,10 @@ def find_mode(
     tolerance = float(jnp.finfo(dtype).eps) ** 0.75
 
     def advance(point: Vector, length: jax.Array, step: Vector) -> Vector:
-        return tuple(x + lanewise(length, x) * dx for x, dx in zip(point, step, strict=True))
+        return tuple(x + t * dx for x, t, dx in zip(point, algebra.to_entries(length, point), step, strict=True))
+
+    def choose(condition: jax.Array, if_true: Vector, if_false: Vector) -> Vector:
+        return tuple(map(jnp.where, algebra.to_entries(condition, if_true), if_true, if_false))
 
     def at_noise(ascent: Ascent) -> jax.Array:
         return (ascent.volume > 0) & (ascent.slope < tolerance**0.5)
@@ -74,9 +77,9 @@ def find_mode(
         parabola = 0.5 * predicted / (predicted - gain)
         shorter = state.length * jnp.where(parabola > 0.1, jnp.minimum(parabola, 0.5), 0.1)
         return _State(
-            select(accept, trial, select(started, state.point, fallback)),
+            choose(accept, trial, choose(started, state.point, fallback)),
             jnp.where(accept, height, jnp.where(started, state.height, jnp.where(jnp.isinf(height), height, jnp.nan))),
-            select(accept, new, old),
+            Ascent(choose(accept, new.step, old.step), *select(accept, new[1:], old[1:])),
             jnp.where(accept, jnp.where(converged, 0, longer), jnp.where(stalled, 0, shorter)),
             state.steps + 1,
         )

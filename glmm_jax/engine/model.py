@@ -32,10 +32,13 @@ class Model:
 
     When the data have a table of subjects, `log_likelihood` and `log_density` get that subject's entry as one more
     argument. Keep all normalising constants in, or likelihoods will not be comparable.
+
+    With several grouping factors, `log_density` and `effects` are dicts under the keys of `by`. Each density sees one
+    level's effects, and the likelihood gets a dict `b` with those of the row's levels.
     """
 
     log_likelihood: Callable[..., Any]
-    log_density: Callable[..., Any]
+    log_density: Callable[..., Any] | dict[str, Callable[..., Any]]
     effects: Any
     _: KW_ONLY
     subject_term: Callable[..., Any] | None = None
@@ -44,8 +47,11 @@ class Model:
     whole_subjects: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
-        for name in _FUNCTIONS:
-            function = getattr(self, name)
+        functions = {name: getattr(self, name) for name in _FUNCTIONS}
+        if isinstance(self.log_density, dict):
+            self._check_factors(functions.pop("log_density"))
+            functions |= {f"log_density[{name!r}]": function for name, function in self.log_density.items()}
+        for name, function in functions.items():
             if not callable(function) and not (name == "subject_term" and function is None):
                 raise TypeError(f"{name} must be a function, not {type(function).__name__}.")
         if isinstance(self.effects, int) and self.effects > 1:
@@ -56,6 +62,15 @@ class Model:
         size = self.coordinates.size
         if not 1 <= size <= MAX_EFFECTS:
             raise ValueError(f"effects has {size} entries; a subject can have from 1 to {MAX_EFFECTS}.")
+
+    def _check_factors(self, densities: dict[str, Any]) -> None:
+        if not isinstance(self.effects, dict) or set(self.effects) != set(densities):
+            raise ValueError(f"effects must be a dict with the keys of log_density, {list(densities)}.")
+        if self.whole_subjects or self.subject_term is not None:
+            raise ValueError("With several grouping factors, write the likelihood by row and without a subject_term.")
+        for name, coordinates in self.layout.items():
+            if not coordinates.size:
+                raise ValueError(f"effects[{name!r}] has no entries.")
 
     @classmethod
     def per_subject(
@@ -85,14 +100,24 @@ class Model:
     def reparameterised(self, to_params: Callable[[Any], Any]) -> "Model":
         """The same model, with `to_params` applied to the parameters before its functions see them."""
 
-        def compose(function: Callable[..., Any] | None) -> Any:
-            return function and wraps(function)(lambda params, *rest: function(to_params(params), *rest))
+        def compose(function: Callable[..., Any]) -> Any:
+            return wraps(function)(lambda params, *rest: function(to_params(params), *rest))
 
-        return replace(self, **{name: compose(getattr(self, name)) for name in _FUNCTIONS})
+        return replace(self, **{name: jax.tree.map(compose, getattr(self, name)) for name in _FUNCTIONS})
 
     @cached_property
     def coordinates(self) -> "Coordinates":
         return Coordinates(self.effects, self.support)
+
+    @cached_property
+    def layout(self) -> Any:
+        """The coordinates, laid out like modes: with several factors, a dict with those of each."""
+        if not isinstance(self.log_density, dict):
+            return self.coordinates
+        support = jax.tree.unflatten(
+            jax.tree.structure(self.effects), bijections_for(self.support, self.effects, "support")
+        )
+        return {name: Coordinates(self.effects[name], support[name]) for name in sorted(self.effects)}
 
 
 class Coordinates:

@@ -1,7 +1,7 @@
 """What a rule gives the reduction: points z and log weights a, each made from its number when it is needed."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
@@ -27,6 +27,7 @@ class Grid:
     log_weights: Any
     size: int = field(metadata={"static": True})
     static_count: int | None = field(metadata={"static": True})
+    inner: "Points | None" = None  # for the next level down of nested factors
     absolute = False
 
     def point(self, k: jax.Array, tile: Tile) -> tuple[jax.Array, jax.Array]:
@@ -47,6 +48,7 @@ class Draws:
     uniforms: int = field(metadata={"static": True})
     absolute: bool = field(metadata={"static": True})  # points are effects, not steps from the mode
     static_count: int | None = field(metadata={"static": True})
+    inner: "Points | None" = None
 
     def point(self, k: jax.Array, tile: Tile) -> tuple[jax.Array, jax.Array]:
         """z as `(size, lanes)`, and a = -log g(z) - log M."""
@@ -61,6 +63,11 @@ class Draws:
 
 
 Points = Grid | Draws
+
+
+def any_count(points: Points) -> Points:
+    """The same points, for a program that serves any number of them."""
+    return replace(points, static_count=None, inner=points.inner and any_count(points.inner))
 
 
 @lru_cache(maxsize=64)

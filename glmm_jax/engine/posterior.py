@@ -9,7 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.flatten_util import ravel_pytree
 
+from glmm_jax.engine import joint_posterior
 from glmm_jax.engine.binding import Problem
 from glmm_jax.engine.curvature import Vector
 from glmm_jax.engine.data import GroupedData
@@ -22,7 +24,7 @@ from glmm_jax.engine.model import Model
 from glmm_jax.engine.points import Draws, Points
 from glmm_jax.engine.program import Traced
 from glmm_jax.engine.proposals import Gaussian
-from glmm_jax.engine.reduction import Frame, fold, place
+from glmm_jax.engine.reduction import Frame, fold
 from glmm_jax.engine.rules import Importance, Laplace, Quadrature, Rule
 from glmm_jax.engine.status import Status, has_value
 from glmm_jax.engine.sweep import sweep
@@ -39,6 +41,9 @@ class Posterior:
 
     Under `Laplace` the distribution is the normal approximation in unconstrained coordinates.
 
+    With several grouping factors, `mean`, `covariance` and the results of `expect` and `sample` are dicts by factor,
+    with levels in place of subjects.
+
     Attributes:
         mean: laid out like the model's effects.
         covariance: `(subjects, q, q)`, over the entries of the effects in pytree order.
@@ -46,28 +51,31 @@ class Posterior:
     """
 
     mean: Any
-    covariance: jax.Array
+    covariance: Any
     status: jax.Array
     _problem: Problem = field(repr=False)
     _data: GroupedData = field(repr=False)
-    _modes: jax.Array = field(repr=False)  # NaN for a failed subject
-    _points: Points = field(repr=False)
+    _modes: Any = field(repr=False)  # NaN for a failed subject
+    _points: Any = field(repr=False)
     _method: Rule = field(repr=False)
+    _normal: Any = field(default=None, repr=False)  # with several factors, the levels' blocks of H⁻¹
 
     @property
     def ok(self) -> jax.Array:
         return self.status == Status.OK
 
-    def expect(self, f: Callable[[Any], Any]) -> Any:
-        """E[f(b) | y] for each subject, by the same rule. `f` may return any pytree of arrays."""
-        to_effects, dtype = self._problem.to_effects, self._data.dtype
+    def expect(self, f: Any) -> Any:
+        """E[f(b) | y] for each subject, by the same rule. `f` may return any pytree of arrays.
 
-        def of_coordinates(u: jax.Array) -> Any:
-            return jax.tree.map(lambda x: jnp.asarray(x, dtype), f(to_effects(u)))
-
-        traced = trace(of_coordinates, self._problem.default_start)
-        normal = isinstance(self._method, Laplace)
-        return _expect(self._problem, self._data, self._modes, self._points, traced, normal)
+        With several grouping factors, `f` is a dict with a function of one level's effects for any of the factors.
+        """
+        problem, normal = self._problem, isinstance(self._method, Laplace)
+        if problem.order is None:
+            traced = _of_coordinates(f, problem.to_effects, problem.default_start)
+            return _expect(problem, self._data, self._modes, self._points, traced, normal)
+        if not (isinstance(f, dict) and f and set(f) <= set(problem.order.names)):
+            raise TypeError(f"f must be a dict of functions, with keys among {sorted(problem.order.names)}.")
+        return _by_level(problem, self._data, self._modes, self._normal, self._points, f)[0]
 
     def sample(self, key: jax.Array, n: int) -> Any:
         """`n` independent draws of every subject's effects, shaped `(n, subjects, ...)`.
@@ -80,6 +88,12 @@ class Posterior:
         normal = isinstance(self._method, Laplace)
         proposal = Gaussian() if normal else getattr(self._method, "proposal", Importance.proposal)
         draws = Importance(key=key, proposal=proposal, points="independent")
+        if self._problem.order is not None:
+            if not normal:
+                raise ValueError("With several grouping factors, draws need the posterior under gj.Laplace().")
+            by_factor = {name: draws.prepare(x.shape[1], self._data.dtype) for name, x in self._modes.items()}
+            drawn = joint_posterior.normal_draws(self._problem, self._data, self._modes, by_factor, int(n))
+            return jax.vmap(self._problem.effects, in_axes=1)(drawn)
         points = draws.prepare(self._modes.shape[1], self._data.dtype)
         return _sample(self._problem, self._data, self._modes, points, key, int(n), normal)
 
@@ -89,12 +103,43 @@ def posterior(
 ) -> Posterior:
     """The mean, covariance, expectations and draws of each subject's effects. Arguments are those of `integrate`."""
     problem, unlabelled, start, points = prepare(model, params, data, method, start)
+    if problem.order is not None:
+        found = _joint(problem, unlabelled, start, points, method, model.support is None)
+        report(found.status, data)
+        return found
     size, normal = model.coordinates.size, points is None
     points = points or _normal_rule(size).prepare(size, data.dtype)
     exact = normal and model.support is None
     mean, covariance, status, modes = _moments(problem, unlabelled, start, points, normal, exact)
     report(status, data)
     return Posterior(mean, covariance, status, problem, unlabelled, lax.stop_gradient(modes), points, method)
+
+
+def _of_coordinates(f: Callable[[Any], Any], to_effects: Traced, example: jax.Array) -> Traced:
+    return trace(lambda u: jax.tree.map(lambda x: jnp.asarray(x, example.dtype), f(to_effects(u))), example)
+
+
+def _by_level(problem: Problem, data: GroupedData, modes: Any, blocks: Any, points: Any, functions: Any) -> Any:
+    """Expectations with several factors, and the statuses if the rule has points of its own."""
+    traced = {k: _of_coordinates(f, problem.to_effects[k], problem.default_start[k]) for k, f in functions.items()}
+    if points is not None:
+        return joint_posterior.under_rule(problem, data, modes, points, traced)
+    rules = {name: _normal_rule(x.shape[1]).prepare(x.shape[1], data.dtype) for name, x in modes.items()}
+    return {k: joint_posterior.under_normal(f, modes[k], blocks[k], rules[k]) for k, f in traced.items()}, None
+
+
+def _joint(problem: Problem, data: GroupedData, start: Any, points: Any, method: Rule, linear: bool) -> Posterior:
+    def with_square(b: Any) -> Any:
+        flat = ravel_pytree(b)[0]
+        return b, flat, jnp.outer(flat, flat)
+
+    modes, blocks, status = joint_posterior.normal_approximation(problem, data, start)
+    mean, covariance = problem.effects(modes), blocks
+    if points is not None or not linear:
+        moments, codes = _by_level(problem, data, modes, blocks, points, dict.fromkeys(modes, with_square))
+        mean, status = {name: b for name, (b, _, _) in moments.items()}, status if codes is None else codes
+        covariance = {name: square - x[:, :, None] * x[:, None] for name, (_, x, square) in moments.items()}
+    return Posterior(mean, covariance, status, problem, data, modes, points, method, blocks)
 
 
 def _normal_rule(size: int) -> Quadrature | Importance:
@@ -117,7 +162,7 @@ def _average(integrand: Integrand, tile: Tile, peak: Peak, points: Points, f: An
             return jnp.exp(h + log_weight - log_total)
 
         # A point without weight is moved to the mode, where every derivative is finite.
-        u = place(integrand, frame, z)
+        u = integrand.place(frame, z)
         trial = lax.stop_gradient(weigh(u))
         usable = (k < points.count) & (trial > 0) & jnp.isfinite(trial)
         u = select(usable, u, peak.frame.centre)
@@ -190,7 +235,7 @@ def _sample(
         def chain(number: jax.Array) -> jax.Array:
             def step(state: tuple[Vector, jax.Array], k: jax.Array) -> Any:
                 z, log_weight = points.point(k, tile)
-                u = place(integrand, frame, z)
+                u = integrand.place(frame, z)
                 log_weight = 0 * log_weight if normal else log_weight + sum(integrand.heights(tile, frame.values, u))
                 slack = jax.vmap(lambda key: jax.random.exponential(jax.random.fold_in(key, k), (), z.dtype))(keys)
                 return select(jnp.isfinite(log_weight) & (log_weight > state[1] - slack), (u, log_weight), state), None

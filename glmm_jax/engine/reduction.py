@@ -6,7 +6,7 @@ Points are visited a few at a time under a running maximum, so memory does not g
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from glmm_jax.engine.curvature import Vector
 from glmm_jax.engine.derivatives import lanewise, moving_positions, picked, replacing, zero_tangent
-from glmm_jax.engine.integrand import Integrand, Parts
+from glmm_jax.engine.integrand import Parts
 from glmm_jax.engine.lapack import FACTORISATIONS
 from glmm_jax.engine.log_weights import safe_shift
 from glmm_jax.engine.loops import opaque
@@ -31,9 +31,22 @@ _SEVERITY = (Status.OK, Status.DOMAIN_EDGE, Status.INFINITE_DENSITY, Status.NAN_
 class Frame(NamedTuple):
     """What h(m + A z) depends on."""
 
-    values: Parts
+    values: Any
     centre: Vector
     root: Any
+
+
+class Reducible(Protocol):
+    """An `Integrand`, or one level of nested factors."""
+
+    @property
+    def terms(self) -> Parts: ...
+
+    def at_point(
+        self, tile: Tile, frame: Frame, points: Points, number: jax.Array, z: jax.Array
+    ) -> tuple[Any, ...]: ...
+
+    def map_lanes(self, function: Callable[..., jax.Array], tile: Tile, per_lane: Any, values: Any, /) -> Any: ...
 
 
 class Sums(NamedTuple):
@@ -51,17 +64,10 @@ class Sums(NamedTuple):
         return jnp.array(_SEVERITY, jnp.int32)[self.severity]
 
 
-def place(integrand: Integrand, frame: Frame, z: jax.Array) -> Vector:
-    algebra = integrand.algebra
-    return tuple(
-        m + step for m, step in zip(frame.centre, algebra.colour(frame.root, algebra.from_array(z)), strict=True)
-    )
-
-
-def chunk_size(integrand: Integrand, tile: Tile, points: Points, value_only: bool) -> int:
+def chunk_size(integrand: Reducible, tile: Tile, points: Points, value_only: bool) -> int:
     """A power of two that brings a small tile up to the usual amount of work."""
-    if any(term.inner.primitives & FACTORISATIONS for term in integrand.terms):
-        return 1  # points would multiply LAPACK's batch
+    if points.inner is not None or any(term.inner.primitives & FACTORISATIONS for term in integrand.terms):
+        return 1  # points would multiply the inner level's, or LAPACK's batch
     # Making draws takes many small steps. Without partial derivatives to hold, a CPU does better on many at once.
     bulk = value_only and isinstance(points, Draws) and points.static_count and jax.default_backend() == "cpu"
     wanted = min(max((64 if bulk else 1) * rows_per_tile() // tile.mask.size, 1), points.static_count or 16, 256)
@@ -69,7 +75,7 @@ def chunk_size(integrand: Integrand, tile: Tile, points: Points, value_only: boo
 
 
 def fold(
-    integrand: Integrand,
+    integrand: Reducible,
     tile: Tile,
     points: Points,
     visit: Callable[[Any, jax.Array], Any],
@@ -96,7 +102,7 @@ def _with_largest(tail: jax.Array, points: Points, first: jax.Array, log_weights
 
 
 def _per_lane(
-    integrand: Integrand,
+    integrand: Reducible,
     tile: Tile,
     frame: Frame,
     positions: list[int],
@@ -111,7 +117,7 @@ def _per_lane(
 
 
 def _accumulate(
-    integrand: Integrand, with_tail: bool, positions: list[int], arguments: tuple[Tile, Points, jax.Array, Frame]
+    integrand: Reducible, with_tail: bool, positions: list[int], arguments: tuple[Tile, Points, jax.Array, Frame]
 ) -> tuple[Sums, list[jax.Array]]:
     """The sums, and Σ_k w_k ∂h_k in the frame's leaves at `positions`."""
     tile, points, prior_at_mode, frame = arguments
@@ -123,12 +129,11 @@ def _accumulate(
     def evaluate(k: jax.Array) -> tuple[jax.Array, jax.Array, list[jax.Array]]:
         z, log_weight = points.point(k, tile)
 
-        def height(moving: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
-            frame = rebuild(moving)
-            prior, likelihood = integrand.heights(tile, frame.values, place(integrand, frame, z))
-            return prior + likelihood, prior
+        def height(moving: list[jax.Array]) -> tuple[jax.Array, Any]:
+            prior, likelihood, inner = integrand.at_point(tile, rebuild(moving), points, k, z)
+            return prior + likelihood, (prior, inner)
 
-        h, pull, prior = jax.vjp(height, moving, has_aux=True)
+        h, pull, (prior, inner) = jax.vjp(height, moving, has_aux=True)
         log_weight = materialise(tile, log_weight + h)
         # Far out, overflow gives -inf or NaN where the true weight is nil. That is no fault of the model.
         remote = (jnp.isfinite(prior) & (prior < prior_at_mode - 30)) | (
@@ -136,7 +141,7 @@ def _accumulate(
         )
         usable = jnp.isfinite(log_weight) & (k < points.count)
         severity = jnp.where(log_weight < 0, 1, jnp.where(log_weight > 0, 2, 3)).astype(jnp.int32)
-        severity = jnp.where(usable | remote | (k >= points.count), 0, severity)
+        severity = jnp.where(remote | (k >= points.count), 0, jnp.maximum(jnp.where(usable, 0, severity), inner))
         return jnp.where(usable, log_weight, -jnp.inf), severity, pull(jnp.ones_like(h))[0]
 
     def visit(state: tuple[Sums, list[jax.Array]], k: jax.Array) -> tuple[Sums, list[jax.Array]]:
@@ -188,14 +193,14 @@ def _log_total(sums: Sums) -> jax.Array:
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def reduce_points(
-    integrand: Integrand, with_tail: bool, tile: Tile, points: Points, prior_at_mode: jax.Array, frame: Frame
+    integrand: Reducible, with_tail: bool, tile: Tile, points: Points, prior_at_mode: jax.Array, frame: Frame
 ) -> tuple[jax.Array, Sums]:
     """The log of the weighted sum, differentiable in `frame`, and the sums behind it."""
     sums, _ = _accumulate(integrand, with_tail, [], (tile, points, prior_at_mode, frame))
     return _log_total(sums), sums
 
 
-def _rule(integrand: Integrand, with_tail: bool, primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> Any:
+def _rule(integrand: Reducible, with_tail: bool, primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> Any:
     tile, _, _, frame = primals
     positions = moving_positions(tangents[3])
     per_lane = partial(_per_lane, integrand, tile, frame, positions)

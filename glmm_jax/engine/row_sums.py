@@ -4,26 +4,36 @@ It fuses a plain sum with the arithmetic before it. That suits a short expressio
 at a third of its speed. A product with ones is never fused.
 """
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 
 from glmm_jax.engine.derivatives import is_float
-from glmm_jax.engine.program import Program, Values
+from glmm_jax.engine.program import Node, Program, Values
 from glmm_jax.engine.tiling import rows_per_tile
 
 _LONG = 60  # steps
 
 
-def over_rows(program: Program, values: Values, mask: jax.Array) -> list[jax.Array]:
-    """Each output of `program`, summed over the real rows of each strip."""
+def over_rows(program: Program, values: Values, mask: jax.Array, summed: Sequence[bool] = ()) -> list[jax.Array]:
+    """Each output of `program`, summed over the real rows of each strip; or only masked, where `summed` says no."""
     per_strip, per_row = program.split(n for n in program.inputs if program.depth(n, values[n]) == 2)
-    if (len(per_row.steps) < _LONG and mask.size <= rows_per_tile()) or jax.default_backend() != "cpu":
-        return [jnp.where(mask, terms, 0).sum(0) for terms in program.over_lanes(values)]
-    handed_on = {
-        node: _repeat(x, jnp.ones(len(mask), x.dtype)) if x.ndim == program.depth(node, x) == 1 and is_float(x) else x
-        for node, x in per_strip.stage(values).items()
-    }
-    return [jnp.ones(len(mask), x.dtype) @ jnp.where(mask, x, 0) for x in per_row.over_lanes({**values, **handed_on})]
+    fused = (len(per_row.steps) < _LONG and mask.size <= rows_per_tile()) or jax.default_backend() != "cpu"
+
+    def repeated(node: Node, x: jax.Array) -> jax.Array:
+        return _repeat(x, jnp.ones(len(mask), x.dtype)) if x.ndim == program.depth(node, x) == 1 and is_float(x) else x
+
+    if fused:
+        outputs = program.over_lanes(values)
+    else:
+        outputs = per_row.over_lanes(values | {n: repeated(n, x) for n, x in per_strip.stage(values).items()})
+
+    def total(node: Node, x: jax.Array, wanted: bool) -> jax.Array:
+        x = jnp.where(mask.reshape(mask.shape + (1,) * program.types[node].ndim), x, 0)
+        return x if not wanted else x.sum(0) if fused else jnp.tensordot(jnp.ones(len(mask), x.dtype), x, 1)
+
+    return list(map(total, program.outputs, outputs, summed or [True] * len(outputs)))
 
 
 @jax.custom_jvp

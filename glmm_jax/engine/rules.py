@@ -1,17 +1,19 @@
 """The three integration rules. Each is a small immutable value that supplies points and log weights."""
 
 import math
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal
 
 import jax
 import numpy as np
 
 from glmm_jax.engine import sobol
-from glmm_jax.engine.points import MAX_NODES, REPLICATES, Draws, Grid, gauss_hermite, sinh_trapezoid
+from glmm_jax.engine.factors import Order
+from glmm_jax.engine.points import MAX_NODES, REPLICATES, Draws, Grid, Points, gauss_hermite, sinh_trapezoid
 from glmm_jax.engine.proposals import Mixture, Proposal, StudentT
 
 MAX_GRID = 2**20
+INNER_DRAWS = 16  # for each nested level, under each draw of its parent
 MAX_DRAWS = REPLICATES * 2**sobol.INDEX_BITS
 
 
@@ -113,6 +115,31 @@ class Importance:
 
 
 Rule = Laplace | Quadrature | Importance
+
+
+def points_for(rule: Rule, order: Order | None, size: int, dtype: np.dtype) -> Points | None:
+    """The points for `size` effects in all: of one factor, or level by level for nested factors in this `order`."""
+    points = rule.prepare(size, dtype) if order is None or isinstance(rule, Quadrature) else None
+    if order is None or isinstance(rule, Laplace):
+        return points
+    if order.crossed:
+        raise ValueError(
+            f"The factors {', '.join(map(repr, sorted(order.names)))} are not all nested in one another, so their "
+            "integral does not split into small ones. Use gj.Laplace(), or gj.Auto() in a fit."
+        )
+    if isinstance(rule, Importance) and rule.proposal.absolute:
+        raise ValueError("With nested factors the proposal must follow the modes: use gj.StudentT() or gj.Gaussian().")
+    points, inner = None, replace(rule, draws=INNER_DRAWS) if isinstance(rule, Importance) else rule
+    for k, q in enumerate(order.sizes, 1):
+        points = replace((rule if k == order.depth else inner).prepare(q, dtype), inner=points)
+    return points
+
+
+def count_points(rule: Rule, size: int, depth: int = 1) -> int:
+    """At how many points each row is evaluated."""
+    return (
+        rule.draws * INNER_DRAWS ** (depth - 1) if isinstance(rule, Importance) else getattr(rule, "nodes", 1) ** size
+    )
 
 
 def key_words(key: Any) -> Any:

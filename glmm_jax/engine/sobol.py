@@ -36,6 +36,11 @@ def streams(key: jax.Array, seeds: jax.Array, dimensions: int) -> jax.Array:
     return _mix(_mix(seeds ^ of_subjects) ^ _mix(of_dimensions)[:, None])
 
 
+def descend(parents: jax.Array, number: jax.Array, seeds: jax.Array) -> jax.Array:
+    """Seeds for nested levels, under point `number` of their parents."""
+    return _mix(_mix(_mix(parents) + number.astype(jnp.uint32)) ^ seeds)
+
+
 def scrambled(table: jax.Array, words: jax.Array, replicate: jax.Array, index: jax.Array) -> jax.Array:
     """Point `index` under a nested (Owen) scramble, by the hashing of Laine and Karras.
 

@@ -15,15 +15,18 @@ from glmm_jax.engine.kernel import Peak, find_peak, integrate_peak
 from glmm_jax.engine.loops import sealed
 from glmm_jax.engine.points import Points
 from glmm_jax.engine.reduction import SAVED
-from glmm_jax.engine.tiling import Placement, Tile, cut
+from glmm_jax.engine.tiling import Placement, Tile, cut, mode_places
 from glmm_jax.engine.tracing import MAX_UNROLLED
 
 Finish = Callable[[Integrand, Tile, Peak], Any]
 _MAX_ONE_PASS = 2**22  # numbers in all the tiles' gradients together
 
 
-def sweep(problem: Problem, data: GroupedData, start: jax.Array | None, finish: Finish) -> Any:
-    """`finish` returns arrays with slots first; the result has subjects first, in the order of the labels."""
+def sweep(problem: Problem, data: GroupedData, start: Any, finish: Finish) -> Any:
+    """`finish` returns arrays with slots first; the result has subjects first, in the order of the labels.
+
+    With several factors, a dict by factor holds arrays with nodes first, and comes back with levels first.
+    """
 
     def run(piece: Piece) -> Any:
         load = _loader(problem, piece, data, start)
@@ -32,12 +35,12 @@ def sweep(problem: Problem, data: GroupedData, start: jax.Array | None, finish: 
             loaded = load(placement)
             return finish(piece.integrand, loaded.tile, find_peak(piece.integrand, *loaded))
 
-        return jax.lax.map(_checkpointed(sealed(one_tile, piece.inputs, data.rows)), piece.block.placements)
+        return jax.lax.map(_checkpointed(sealed(one_tile, piece.inputs, data.rows)), _placements(piece))
 
     return _by_subject(problem, data, [run(piece) for piece in problem.pieces])
 
 
-def total(problem: Problem, data: GroupedData, start: jax.Array | None, points: Points | None) -> Any:
+def total(problem: Problem, data: GroupedData, start: Any, points: Points | None) -> Any:
     """The weighted sum of the log likelihoods, and each subject's status. Subjects of weight zero do not count."""
 
     def run(piece: Piece) -> Any:
@@ -57,7 +60,7 @@ def total(problem: Problem, data: GroupedData, start: jax.Array | None, points: 
             return (in_one_pass(tile_total) if small else tile_total)((loaded, weights, points))
 
         body = sealed(one_tile, piece.inputs, data.rows)
-        return jax.lax.map(body if small else _checkpointed(body), piece.block.placements)
+        return jax.lax.map(body if small else _checkpointed(body), _placements(piece))
 
     totals, status = zip(*map(run, problem.pieces), strict=True)
     return sum(part.sum() for part in totals), _by_subject(problem, data, status)
@@ -69,23 +72,27 @@ class _Loaded(NamedTuple):
     shared: Parts
     fixed: Parts
     tile: Tile
-    start: jax.Array
-    default_start: jax.Array
+    start: Any
+    default_start: Any
 
 
-def _loader(
-    problem: Problem, piece: Piece, data: GroupedData, start: jax.Array | None
-) -> Callable[[Placement], _Loaded]:
+def _placements(piece: Piece) -> Placement:
+    """A graph's tables are as large as the data, and the compiler would be slow to fold them into its code."""
+    placements = piece.block.placements
+    return placements if placements.graph is None else jax.lax.optimization_barrier(placements)
+
+
+def _loader(problem: Problem, piece: Piece, data: GroupedData, start: Any) -> Callable[[Placement], _Loaded]:
     integrand, shared, default = piece.integrand, piece.integrand.shared(piece.inputs), problem.default_start
 
     def load(placement: Placement) -> _Loaded:
         tile, rows = cut(data, piece.block.width, placement)
         fixed = integrand.fixed(piece.inputs, tile, _take_rows(data.rows, rows), take(data.subjects, tile.subject))
-        begin = (
-            jnp.broadcast_to(default, (*tile.live.shape, *default.shape))
-            if start is None
-            else take(start, tile.subject)
-        )
+        places = mode_places(tile, problem.order and problem.order.names)
+        if start is None:
+            begin = jax.tree.map(lambda at, x: jnp.broadcast_to(x, at.shape + x.shape), places, default)
+        else:
+            begin = jax.tree.map(take, start, places)
         return _Loaded(shared, fixed, tile, *jax.lax.stop_gradient((begin, default)))
 
     return load
@@ -97,10 +104,24 @@ def _checkpointed(one_tile: Callable[[Placement], Any]) -> Callable[[Placement],
 
 
 def _by_subject(problem: Problem, data: GroupedData, results: Any) -> Any:
-    by_slot = jax.tree.map(lambda *parts: jnp.concatenate([x.reshape(-1, *x.shape[2:]) for x in parts]), *results)
-    ranks = np.concatenate([piece.block.placements.ranks.ravel() for piece in problem.pieces])
-    slot_of_rank = np.argsort(ranks, kind="stable")[-data.n_subjects :].astype(np.int32)
-    return take(by_slot, jnp.zeros_like(data.by_size).at[data.by_size].set(slot_of_rank, unique_indices=True))
+    joined = jax.tree.map(lambda *parts: jnp.concatenate([x.reshape(-1, *x.shape[2:]) for x in parts]), *results)
+    placements = [piece.block.placements for piece in problem.pieces]
+
+    def in_order(tables: list[np.ndarray]) -> np.ndarray:
+        """Where 0, 1, 2, ... stand in the joined tables."""
+        numbers = np.concatenate([table.ravel() for table in tables])
+        return np.argsort(numbers, kind="stable")[np.count_nonzero(numbers < 0) :].astype(np.int32)
+
+    slot_of_rank = in_order([placed.ranks for placed in placements])
+    slots = jnp.zeros_like(data.by_size).at[data.by_size].set(slot_of_rank, unique_indices=True)
+    if problem.order is None:
+        return take(joined, slots)
+    nodes = {name: in_order([p.graph.nodes[k].level for p in placements]) for k, name in enumerate(problem.order.names)}
+
+    def collect(part: Any) -> Any:
+        return {name: take(x, nodes[name]) for name, x in part.items()} if isinstance(part, dict) else take(part, slots)
+
+    return jax.tree.map(collect, joined, is_leaf=lambda part: isinstance(part, dict))
 
 
 def _take_rows(rows: Any, index: jax.Array) -> Any:

@@ -37,7 +37,7 @@ def stage(
 ) -> tuple[Term, Values]:
     """Stage `function(params, effects, data)`, and return the inputs of its `shared` stage beside it."""
     traced = trace(function, params, effects, data, unroll=(1, 2) if unroll_data else (1,))
-    n_params, n_effects = len(params), len(effects)
+    n_params, n_effects = len(params), len(jax.tree.leaves(effects))
     parameter_nodes = traced.arguments[:n_params]
     effect_nodes = traced.arguments[n_params : n_params + n_effects]
     data_nodes = traced.arguments[n_params + n_effects :]
@@ -58,7 +58,7 @@ def stage(
 
 @lru_cache(maxsize=64)
 def expansion(inner: Program, effects: tuple[Node, ...]) -> tuple[Traced, tuple[Node, ...]]:
-    """A program for h, its gradient and the lower triangle of -∇²h in scalar effects; and its arguments' nodes."""
+    """A program for h, its gradient and the lower triangle of -∇²h in scalar or vector effects; and its inputs."""
     others = tuple(node for node in inner.inputs if node not in effects)
 
     def expand(u: list[jax.Array], values: list[jax.Array]) -> list[jax.Array]:
@@ -66,6 +66,9 @@ def expansion(inner: Program, effects: tuple[Node, ...]) -> tuple[Traced, tuple[
             return inner(dict(zip((*effects, *others), (*u, *values), strict=True)))[0]
 
         pairs = [(i, j) for i in range(len(u)) for j in range(i + 1)]
+        if u[0].shape:
+            blocks = jax.jacfwd(jax.grad(height))(u)
+            return [height(u), *jax.grad(height)(u), *(-blocks[i][j] for i, j in pairs)]
         if inner.primitives & {"while", "scan"}:  # one vectorised copy of a solver, not one for each pair
 
             def slopes(u: jax.Array) -> tuple[jax.Array, Any]:

@@ -32,6 +32,7 @@ class Placement(NamedTuple):
     ranks: Any  # each slot's subject, by its rank in size; -1 for an empty slot
     owner: Any  # each strip's slot; None when strip i belongs to slot i
     offset: Any  # each strip's first row within its subject
+    graph: Any = None  # with several grouping factors, a `Graph`
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,17 +58,28 @@ class Tile(NamedTuple):
     seeds: Any
     owner: Any
     mask: Any  # (width, strips): false for padding
+    graph: Any = None
 
 
 def cut(data: GroupedData, width: int, placement: Placement) -> tuple[Tile, Any]:
     """A tile and the `(width, strips)` numbers of its rows. Padding repeats a subject's last row."""
     xp = namespace(data.counts, placement.ranks)
     subject = take(data.by_size, xp.maximum(placement.ranks, 0))
+    if (graph := placement.graph) is not None:
+        tile = Tile(subject, placement.ranks >= 0, take(data.seeds, subject), placement.owner, graph.mask, graph)
+        return tile, graph.rows
     strip_subject = subject if placement.owner is None else subject[placement.owner]
     start, count = take((data.starts, data.counts), strip_subject)
     within = np.arange(width, dtype=np.int32)[:, None] + (0 if placement.offset is None else placement.offset)
     tile = Tile(subject, placement.ranks >= 0, take(data.seeds, subject), placement.owner, within < count)
     return tile, start + xp.minimum(within, count - 1)
+
+
+def mode_places(tile: Tile, names: tuple[str, ...] | None) -> Any:
+    """Where a tile's modes stand among all: by subject, or for the factors `names` by level. -1 for padding."""
+    if names is None:
+        return namespace(tile.subject).where(tile.live, tile.subject, -1)
+    return {name: nodes.level for name, nodes in zip(names, tile.graph.nodes, strict=True)}
 
 
 def materialise(tile: Tile, tree: Any) -> Any:
@@ -102,7 +114,7 @@ def whole_subject_classes(classes: SizeClasses) -> list[tuple[int, int, int]]:
 @lru_cache(maxsize=32)
 def unsplit_block(width: int, first: int, count: int, budget: int, max_slots: int) -> Block:
     """One strip for each subject."""
-    slots = min(_round_up(count), _round_down(min(max_slots, max(budget // width, 1))))
+    slots = min(round_up(count), _round_down(min(max_slots, max(budget // width, 1))))
     ranks = np.arange(-(-count // slots) * slots, dtype=np.int32)
     return Block(width, Placement(np.where(ranks < count, first + ranks, -1).reshape(-1, slots), None, None))
 
@@ -111,30 +123,38 @@ def unsplit_block(width: int, first: int, count: int, budget: int, max_slots: in
 def row_block(classes: SizeClasses, budget: int, max_slots: int) -> Block:
     """The cheapest layout for a likelihood that is a sum over rows."""
     sizes, counts = np.array(classes).T
-    costs = {width: (-(-sizes // width) @ counts) * (width + _STRIP_OVERHEAD) for width in _STRIP_WIDTHS}
-    width = min(costs, key=costs.__getitem__)
-    if sizes[0] <= _MAX_UNSPLIT and sizes[0] * counts.sum() <= costs[width]:
+    width = cheapest_width(sizes, counts)
+    if sizes[0] <= _MAX_UNSPLIT and sizes[0] * counts.sum() <= _strips_cost(sizes, counts, width):
         return unsplit_block(max(int(sizes[0]), 1), 0, int(counts.sum()), budget, max_slots)
     strips = np.repeat(-(-sizes // width), counts)
     n_tiles = max(-(-strips.sum() // max(_round_down(budget // width) - 1, strips[0])), -(-len(strips) // max_slots))
-    tile = _balance(strips, n_tiles)
+    tile = balance(strips, n_tiles)
 
     ranks = np.argsort(tile, kind="stable")
-    slot = _rank_within(tile[ranks])
-    slot_table = np.full((n_tiles, _round_up(slot.max() + 1)), -1, np.int32)
+    slot = rank_within(tile[ranks])
+    slot_table = np.full((n_tiles, round_up(slot.max() + 1)), -1, np.int32)
     slot_table[tile[ranks], slot] = ranks
 
     of_strip = np.repeat(np.arange(len(ranks)), strips[ranks])
     strip_tile = tile[ranks][of_strip]
-    lane = _rank_within(strip_tile)
-    owner = np.zeros((n_tiles, _round_up(lane.max() + 1)), np.int32)
+    lane = rank_within(strip_tile)
+    owner = np.zeros((n_tiles, round_up(lane.max() + 1)), np.int32)
     offset = np.full_like(owner, sizes[0])  # past every subject's rows, so spare strips are masked
     owner[strip_tile, lane] = slot[of_strip]
-    offset[strip_tile, lane] = width * _rank_within(of_strip)
+    offset[strip_tile, lane] = width * rank_within(of_strip)
     return Block(width, Placement(slot_table, owner, offset))
 
 
-def _balance(loads: np.ndarray, n_tiles: int) -> np.ndarray:
+def _strips_cost(sizes: np.ndarray, counts: np.ndarray, width: int) -> int:
+    return (-(-sizes // width) @ counts) * (width + _STRIP_OVERHEAD)
+
+
+def cheapest_width(sizes: np.ndarray, counts: np.ndarray, also: int = 1) -> int:
+    """The best width of strips for `counts` groups of each of `sizes` rows: a power of two, or `also`."""
+    return min((*_STRIP_WIDTHS, int(min(also, _MAX_UNSPLIT))), key=lambda width: _strips_cost(sizes, counts, width))
+
+
+def balance(loads: np.ndarray, n_tiles: int) -> np.ndarray:
     """Give each of the descending `loads` to the emptiest tile, as many at a time as that rule allows."""
     tile, filled, done = np.empty(len(loads), int), np.zeros(n_tiles, int), 0
     while done < len(loads):
@@ -146,7 +166,7 @@ def _balance(loads: np.ndarray, n_tiles: int) -> np.ndarray:
     return tile
 
 
-def _rank_within(groups: np.ndarray) -> np.ndarray:
+def rank_within(groups: np.ndarray) -> np.ndarray:
     """0, 1, 2, ... within each run of a sorted array."""
     counts = np.bincount(groups)
     return np.arange(len(groups)) - (np.cumsum(counts) - counts)[groups]
@@ -157,7 +177,7 @@ def _round_down(n: int) -> int:
     return n // step * step
 
 
-def _round_up(n: int) -> int:
+def round_up(n: int) -> int:
     """To three significant bits, so that similar data sets share compiled code."""
     step = 1 << max(int(n).bit_length() - 3, 0)
     return int(-(-n // step) * step)

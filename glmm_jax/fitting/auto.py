@@ -9,7 +9,7 @@ from glmm_jax.engine.points import MAX_NODES
 from glmm_jax.engine.proposals import Gaussian
 from glmm_jax.engine.rules import Importance, Quadrature, Rule, key_words
 from glmm_jax.fitting.metrics import Metric
-from glmm_jax.fitting.objective import Objective, Point, count_points
+from glmm_jax.fitting.objective import Objective, Point
 
 _MAX_POINTS = 2**17
 _MAX_GRID_EFFECTS = 4
@@ -24,6 +24,7 @@ class Auto:
 
     It stops when the next rule would move no estimate by more than `tolerance` standard errors, and the log
     likelihood by under `tolerance / 2` for each 1,000 subjects (or for fewer). Under sampling the first test decides.
+    Nested factors climb the same ladder, level by level. Crossed factors stay with Laplace.
 
     Args:
         tolerance: in standard errors.
@@ -49,7 +50,9 @@ class Ladder:
 
     def __init__(self, auto: Auto, objective: Objective) -> None:
         self._auto, self._objective = auto, objective
-        self._size = objective.model.coordinates.size
+        self._size, order = objective.model.coordinates.size, objective.problem.order
+        # For each nested level, a grid over one or two effects is no larger than the draws.
+        self._by_grid = self._size <= _MAX_GRID_EFFECTS or (order is not None and max(order.sizes) <= 2)
         self._value_tolerance = auto.tolerance / 2 * max(objective.weights.sum() / 1000, 1)
         self._nodes = _DOUBLING if self._size <= 2 else _SLOWER
         self._changes: dict[Rule, float] = {}
@@ -63,7 +66,7 @@ class Ladder:
         if self._still_confirmed(point):
             return point
         self.error, self.stopped_short, self.failed = np.nan, False, None
-        if self._size > _MAX_GRID_EFFECTS and point.rule == self.first_rule and self._is_gaussian(point, metric):
+        if not self._by_grid and point.rule == self.first_rule and self._is_gaussian(point, metric):
             return point
         coarser, rule = None, self._next(point.rule)
         while rule is not None:
@@ -113,16 +116,18 @@ class Ladder:
         return point
 
     def _affordable(self, rule: Rule) -> bool:
-        return count_points(rule, self._size) <= _MAX_POINTS and self._objective.cost(rule) <= self._auto.budget
+        return self._objective.count_points(rule) <= _MAX_POINTS and self._objective.cost(rule) <= self._auto.budget
 
     def _next(self, rule: Rule) -> Rule | None:
-        if isinstance(rule, Quadrature) and self._size <= _MAX_GRID_EFFECTS:
+        if isinstance(rule, Quadrature) and self._by_grid:
             finer = [Quadrature(nodes, rule.grid) for nodes in self._nodes if nodes > rule.nodes]
             if finer and self._affordable(finer[0]):
                 return finer[0]
             if self._size <= 2:
                 return None
-        sampled = Importance(max(_FIRST_DRAWS, 2 << count_points(rule, self._size).bit_length()), self._auto.key)
+        inner = self._objective.count_points(Importance(_FIRST_DRAWS)) // _FIRST_DRAWS
+        draws = 2 << (self._objective.count_points(rule) // inner).bit_length()
+        sampled = Importance(max(_FIRST_DRAWS, draws), self._auto.key)
         return sampled if self._affordable(sampled) else None
 
     def _change(self, point: Point, finer: Point) -> np.ndarray:

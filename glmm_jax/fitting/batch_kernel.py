@@ -29,7 +29,7 @@ class Batch(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """Tiles, then slots."""
+    """Tiles, then slots; or for the modes and spreads of several factors, dicts of tiles, then nodes."""
 
     log_likelihood: Any
     status: Any
@@ -52,8 +52,8 @@ def evaluate_batch(
     theta: jax.Array,
     inputs: Parts,
     batch: Batch,
-    starts: jax.Array,
-    default_start: jax.Array,
+    starts: Any,
+    default_start: Any,
     points: Points | None,
     max_steps: jax.Array,
 ) -> Outcome:
@@ -80,7 +80,8 @@ def evaluate_batch(
             merged = Parts(*({**old, **new} for old, new in zip(shared, varying, strict=True)))
             peak = find_peak(integrand, merged, fixed, tile, start, default_start, max_steps)
             out = integrate_peak(integrand, tile, peak, points)
-            spread = integrand.algebra.to_array(integrand.algebra.spread(peak.frame.root)).T
+            algebra = integrand.algebra_on(tile)
+            spread = algebra.to_modes(algebra.spread(peak.frame.root))
             error = out.diagnostics and out.diagnostics.standard_error
             values = jnp.where(weights > 0, out.log_likelihood, 0)
             outcome = Outcome(values, out.status, out.mode, spread, error, None)
@@ -103,7 +104,7 @@ def evaluate_batch(
 
     one_tile = jax.jit(one_tile)  # traced once, for its shapes and for the loop
     shapes = jax.eval_shape(one_tile, jnp.int32(0))
-    empty = jax.tree.map(lambda x: jnp.zeros((len(starts), *x.shape), x.dtype), shapes)
+    empty = jax.tree.map(lambda x: jnp.zeros((len(batch.weights), *x.shape), x.dtype), shapes)
     outcomes = lax.fori_loop(jnp.int32(0), batch.count, store, empty)
     if not with_scores:
         return outcomes._replace(derivative=pull_back(jax.tree.map(lambda x: x.sum(0), outcomes.derivative))[0])

@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from glmm_jax.engine.binding import check_arguments
+from glmm_jax.engine.binding import check_arguments, elimination_order
 from glmm_jax.engine.data import GroupedData
 from glmm_jax.engine.marginal import describe_missing
 from glmm_jax.engine.model import Model
-from glmm_jax.engine.rules import Importance, Laplace, Rule
+from glmm_jax.engine.rules import Importance, Laplace, Rule, points_for
 from glmm_jax.engine.status import describe, has_value
 from glmm_jax.fitting import plateaus
 from glmm_jax.fitting.ascent import ascend
@@ -56,7 +56,7 @@ class Estimate:
     integration_error: float
     stopped_short: bool
     failed_check: str  # why a finer rule could not be computed, if one could not
-    modes: np.ndarray
+    modes: Any  # (subjects, q), or with several factors a dict of (levels, q)
     status: np.ndarray
     multimodal: np.ndarray
     evaluations: int
@@ -88,8 +88,9 @@ def check_settings(model: Model, data: GroupedData, settings: Settings) -> None:
         raise TypeError(
             f"method must be gj.Auto(), gj.Laplace(), gj.Quadrature(...) or gj.Importance(...), not {method!r}."
         )
+    order = elimination_order(model, data)
     if not isinstance(method, Auto):
-        method.prepare(model.coordinates.size, data.dtype)  # refuses a grid that is too large before any compiling
+        points_for(method, order, model.coordinates.size, data.dtype)  # refuses what it must before any compiling
     if not isinstance(max_steps, int | np.integer) or max_steps < 0:
         raise ValueError(f"max_steps must be a whole number, not {max_steps!r}.")
 
@@ -116,11 +117,13 @@ class _Estimation:
         max_steps: int,
     ) -> None:
         self.objective, self.parameters, self.climb, self.steps_left = objective, parameters, climb, max_steps
+        if isinstance(method, Auto) and objective.data.crossed:
+            method = Laplace()
         self.ladder = Ladder(method, objective) if isinstance(method, Auto) else None
         data, size = objective.data, len(parameters.start)
-        cold = np.full((data.n_subjects, objective.model.coordinates.size), np.nan)
+
         rule = Ladder.first_rule if isinstance(method, Auto) else method
-        (self.point,) = objective.from_modes(parameters.start, rule, [cold])
+        (self.point,) = objective.from_modes(parameters.start, rule, [None])
         if not np.isfinite(self.point.value):
             cause = self._explain_failure(self.point)
             raise ValueError(f"The likelihood cannot be computed at the starting parameters.\n{cause}")
@@ -166,7 +169,7 @@ class _Estimation:
         data = self.objective.data
         status = np.where(self.objective.weights > 0, point.per_subject("status"), 0)
         if not has_value(status).all():
-            return describe_missing(data, status) or describe(status, data.labels)
+            return describe_missing(data, status) or describe(status, data.subject_labels)
         if not np.isfinite(point.log_prior):
             return f"log_prior is {point.log_prior}."
         names = np.array(self.parameters.names)[self.parameters.moved_by(~(np.abs(point.gradient) < 1e150))]

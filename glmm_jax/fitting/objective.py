@@ -13,10 +13,12 @@ import numpy as np
 from glmm_jax.engine import tiling
 from glmm_jax.engine.binding import Piece, bind, call_scalar
 from glmm_jax.engine.data import GroupedData, take
+from glmm_jax.engine.factors import Order
 from glmm_jax.engine.mode_search import MAX_STEPS
 from glmm_jax.engine.model import Model
+from glmm_jax.engine.points import any_count
 from glmm_jax.engine.program import Traced
-from glmm_jax.engine.rules import Importance, Rule
+from glmm_jax.engine.rules import Rule, count_points, points_for
 from glmm_jax.engine.status import has_value
 from glmm_jax.engine.tracing import trace
 from glmm_jax.fitting.batch_kernel import Batch, Outcome, evaluate_batch, precompute
@@ -34,6 +36,7 @@ class _Work(NamedTuple):
     live: np.ndarray  # the slots that hold a subject
     subjects: np.ndarray  # their positions in the data
     weights: np.ndarray
+    places: Any  # where each mode stands among all; -1 for padding
 
 
 @dataclass(frozen=True)
@@ -48,14 +51,12 @@ class Point:
     _outcomes: list[Outcome]
     _work: list[_Work]
 
-    def per_subject(self, name: str) -> np.ndarray:
+    def per_subject(self, name: str) -> Any:
         """A field of `Outcome`, in the order of the labels."""
-        parts = [
-            np.asarray(getattr(out, name))[work.live] for out, work in zip(self._outcomes, self._work, strict=True)
-        ]
-        ordered = np.empty_like(joined := np.concatenate(parts))
-        ordered[np.concatenate([work.subjects for work in self._work])] = joined
-        return ordered
+        fields = [getattr(out, name) for out in self._outcomes]
+        if isinstance(fields[0], dict):
+            return {k: _in_order([x[k] for x in fields], [work.places[k] for work in self._work]) for k in fields[0]}
+        return _in_order(fields, [np.where(work.live, work.batch.tiles.subject, -1) for work in self._work])
 
     @cached_property
     def score_products(self) -> np.ndarray | None:
@@ -87,7 +88,7 @@ class Objective:
         shared = max(sum(t.size(t.varying) for t in piece.integrand.terms) for piece in self.problem.pieces)
         self._with_scores = 0 < len(theta) <= _MAX_SCORED and 0 < shared <= _MAX_SCORED_INTERMEDIATES
         jobs = [job for piece in self.problem.pieces for job in self._divide(piece, on_cpu)]
-        self._work: list[_Work] = self._map("data", lambda job: _load(host, *job), jobs)
+        self._work: list[_Work] = self._map("data", lambda job: _load(host, self.problem.order, *job), jobs)
 
     def __enter__(self) -> "Objective":
         return self
@@ -102,12 +103,15 @@ class Objective:
 
     def cost(self, rule: Rule) -> int:
         """Rows times points."""
-        return self._n_rows * count_points(rule, self.model.coordinates.size)
+        return self._n_rows * self.count_points(rule)
+
+    def count_points(self, rule: Rule) -> int:
+        return count_points(rule, self.model.coordinates.size, self.problem.order.depth if self.problem.order else 1)
 
     def batch_sizes(self) -> list[tuple[Piece, int]]:
         """Each piece with the tiles in one call of its compiled code; nothing if a call cannot take several θ."""
         pieces = {work.piece.block: (work.piece, len(work.live)) for work in self._work}
-        return list(pieces.values()) if self._with_scores else []
+        return list(pieces.values()) if self._with_scores and self.problem.order is None else []
 
     def __call__(self, theta: np.ndarray, near: Point, rule: Rule | None = None) -> Point:
         return next(self.many([theta], near, rule))
@@ -122,25 +126,30 @@ class Objective:
     def from_modes(
         self, theta: np.ndarray, rule: Rule, modes: Sequence[Any], max_steps: int = MAX_STEPS
     ) -> list[Point]:
-        """One point for each `(subjects, q)` array of starting modes. NaN asks for the model's own start."""
+        """One point for each set of starting modes, laid out like `Estimate.modes`.
 
-        def by_batch(modes: np.ndarray) -> list[np.ndarray]:
-            starts = [np.full((*work.live.shape, modes.shape[1]), np.nan, self.data.dtype) for work in self._work]
-            for start, work in zip(starts, self._work, strict=True):
-                start[work.live] = modes[work.subjects]
-            return starts
+        NaN, or None for them all, asks for the model's own start.
+        """
+
+        def by_batch(modes: Any) -> list[Any]:
+            def placed(at: np.ndarray, x: np.ndarray) -> np.ndarray:
+                return np.where(at[..., None] < 0, np.nan, x.take(at, 0, mode="clip")).astype(self.data.dtype)
+
+            if modes is None:
+                modes = jax.tree.map(lambda x: np.full((1, len(x)), np.nan), self.problem.default_start)
+            return [jax.tree.map(placed, work.places, modes) for work in self._work]
 
         return self._evaluate([(theta, by_batch(start)) for start in modes], rule, max_steps)
 
     def _evaluate(self, requests: list[tuple[np.ndarray, list[Any]]], rule: Rule, max_steps: int) -> list[Point]:
-        points = rule.prepare(self.model.coordinates.size, self.data.dtype)
-        points = points and jax.device_put(replace(points, static_count=None))
+        points = points_for(rule, self.problem.order, self.model.coordinates.size, self.data.dtype)
+        points = points and jax.device_put(any_count(points))
         settings = self.problem.default_start, points, np.int32(max_steps)
 
         def run(job: tuple[_Work, np.ndarray, Any]) -> tuple[Outcome, float, np.ndarray]:
-            (piece, batch, _, _, weights), theta, start = job
-            theta, start = theta.astype(self.data.dtype), np.asarray(start)
-            theta = np.tile(theta, (len(start), 1)) if self._with_scores else theta
+            (piece, batch, _, _, weights, _), theta, start = job
+            theta, start = theta.astype(self.data.dtype), jax.tree.map(np.asarray, start)
+            theta = np.tile(theta, (len(weights), 1)) if self._with_scores else theta
             out = evaluate_batch(piece.integrand, self._with_scores, theta, piece.inputs, batch, start, *settings)
             values, derivative = np.asarray(out.log_likelihood, np.float64), np.asarray(out.derivative, np.float64)
             with np.errstate(all="ignore"):
@@ -186,7 +195,7 @@ class Objective:
         return [*first, *self._pool.map(in_worker, jobs[len(first) :])]
 
 
-def _load(host: GroupedData, piece: Piece, numbers: np.ndarray, size: int) -> _Work:
+def _load(host: GroupedData, order: Order | None, piece: Piece, numbers: np.ndarray, size: int) -> _Work:
     """Cut some tiles from the data, padded to `size` tiles, and put what they need on the device."""
     piece = replace(piece, integrand=_first_seen(piece.integrand))
     placements = [take(piece.block.placements, number) for number in np.resize(numbers, size)]
@@ -194,9 +203,17 @@ def _load(host: GroupedData, piece: Piece, numbers: np.ndarray, size: int) -> _W
     live = tiles.live & (np.arange(size) < len(numbers))[:, None]
     weights = np.where(live, host.weights[tiles.subject], 0)
     fixed = precompute(piece.integrand, piece.inputs, tiles, take(host.rows, rows), take(host.subjects, tiles.subject))
-    return _Work(
-        piece, jax.device_put(Batch(np.int32(len(numbers)), tiles, fixed, weights)), live, tiles.subject[live], weights
-    )
+    places = tiling.mode_places(tiles, order and order.names)
+    places = jax.tree.map(lambda at: np.where(live[:, :1], at, -1), places)
+    batch = jax.device_put(Batch(np.int32(len(numbers)), tiles, fixed, weights))
+    return _Work(piece, batch, live, tiles.subject[live], weights, places)
+
+
+def _in_order(parts: list[Any], places: list[np.ndarray]) -> np.ndarray:
+    joined = np.concatenate([np.asarray(part)[at >= 0] for part, at in zip(parts, places, strict=True)])
+    ordered = np.empty_like(joined)
+    ordered[np.concatenate([at[at >= 0] for at in places])] = joined
+    return ordered
 
 
 @lru_cache(maxsize=64)
@@ -215,10 +232,6 @@ def _trace_prior(log_prior: Callable[[Any], Any], parameters: Parameters, theta:
 @jax.jit
 def evaluate_prior(prior: Traced, theta: jax.Array) -> tuple[jax.Array, jax.Array]:
     return jax.value_and_grad(prior)(theta)
-
-
-def count_points(rule: Rule, size: int) -> int:
-    return rule.draws if isinstance(rule, Importance) else getattr(rule, "nodes", 1) ** size
 
 
 def usable_cores() -> int:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from glmm_jax.engine.factors import check_distinct
 from glmm_jax.formula.aliasing import aliased_columns
 from glmm_jax.formula.errors import DataError, FormulaError, count_rows, listing
 from glmm_jax.formula.evaluation import Evaluator, Functions, check_calls
@@ -110,6 +111,10 @@ def build_design(
     groups = {term_name(group): _grouping(group, evaluator) for group in spellings.values()}
     if len(groups) < len(spellings):
         raise FormulaError("A column and an interaction give two grouping factors the same name. Rename the column.")
+    try:
+        check_distinct({name: factor.codes for name, factor in groups.items()})
+    except ValueError as error:
+        raise DataError(str(error)) from None
     if "group_weights" in weights:
         check_group_weights(weights["group_weights"], weight_names["group_weights"], groups)
     predictors = {role: _predictor(role, texts[role], formulas[role], spellings, evaluator) for role in formulas}

@@ -11,7 +11,7 @@ from glmm_jax.fitting.auto import Auto
 from glmm_jax.fitting.estimation import estimate
 from glmm_jax.formula import report
 from glmm_jax.formula.design import Design, build_design
-from glmm_jax.formula.errors import FormulaError, listing
+from glmm_jax.formula.errors import FormulaError
 from glmm_jax.formula.evaluation import Functions
 from glmm_jax.formula.model import build_data, build_model, is_linear, restarts, start_params
 from glmm_jax.formula.outcome import Outcome, read_outcome, submodel_formula, with_zeros
@@ -48,7 +48,7 @@ def glmm(
     max_steps: int = 2000,
     progress: bool | None = None,
 ) -> FormulaFit:
-    """Fit a mixed model written as in lme4, such as `y ~ x + (1 + x | g)`, with at most one grouping factor.
+    """Fit a mixed model written as in lme4, such as `y ~ x + (1 + x | g)` or `y ~ x + (1 | a/b) + (1 | c)`.
 
     Unlike `lmer`, it uses maximum likelihood by default; unlike `glmer`, it goes beyond Laplace's approximation
     where that is inaccurate. Non-convergence, separation and unidentified parameters give a `FitWarning`.
@@ -112,11 +112,6 @@ def read_design(
         columns=columns,
         functions=functions,
     )
-    if len(design.groups) > 1:
-        raise FormulaError(
-            f"Several grouping factors are not supported, and this model has {listing(list(design.groups))}. "
-            "Keep one, and make the others fixed effects if they have few levels."
-        )
     return design, family
 
 

@@ -5,16 +5,16 @@ from the data enter the functions as arrays, so that one compiled program serves
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from glmm_jax.engine.data import GroupedData
+from glmm_jax.engine.factors import components
 from glmm_jax.engine.grouping import group
-from glmm_jax.engine.labels import LabelTable
 from glmm_jax.engine.model import Model
 from glmm_jax.engine.tracing import MAX_UNROLLED
 from glmm_jax.families import Family, Inputs
@@ -28,16 +28,19 @@ _PSEUDO_SUBJECT_ROWS = 16
 
 
 def effect_spans(submodels: dict[str, Submodel]) -> dict[tuple[str, int], slice]:
-    """Where each random term's standard normal effects lie in a subject's vector."""
-    spans, first = {}, 0
+    """Where each random term's standard normal effects lie in the vector of a level of its factor."""
+    spans, taken = {}, Counter[str]()
     for role, submodel in submodels.items():
         for k, effects in enumerate(submodel.effects):
-            spans[role, k] = slice(first, first := first + effects.basis.size)
+            first = taken[effects.term.group]
+            taken[effects.term.group] += effects.basis.size
+            spans[role, k] = slice(first, taken[effects.term.group])
     return spans
 
 
-def count_effects(submodels: dict[str, Submodel]) -> int:
-    return sum(effects.basis.size for submodel in submodels.values() for effects in submodel.effects)
+def count_effects(submodels: dict[str, Submodel]) -> dict[str, int]:
+    """For a level of each factor."""
+    return {submodels[role].effects[k].term.group: span.stop for (role, k), span in effect_spans(submodels).items()}
 
 
 def is_linear(family: Family, submodels: dict[str, Submodel]) -> bool:
@@ -73,14 +76,15 @@ def restarts(submodels: dict[str, Submodel], shape: np.ndarray, singular: list[E
 
 
 def build_model(family: Family, submodels: dict[str, Submodel]) -> Model:
-    spans, size = effect_spans(submodels), count_effects(submodels)
+    spans, sizes = effect_spans(submodels), count_effects(submodels)
+    factors, several = {(role, k): submodels[role].effects[k].term.group for role, k in spans}, len(sizes) > 1
     # The functions hold on to no rows.
     layout = {
         role: (s.origin, np.array([s.unit]), s.basis.constant, [(e.structure, e.basis.constant) for e in s.effects])
         for role, s in submodels.items()
     }
 
-    def predictor(role: str, params: Any, u: Any, row: Any) -> Any:
+    def predictor(role: str, params: Any, effects: Any, row: Any) -> Any:
         (origin, unit, constant, terms), columns = layout[role], row[role]
         beta = origin + unit * params[role]
         parts = [beta[0]] if constant else []
@@ -90,6 +94,7 @@ def build_model(family: Family, submodels: dict[str, Submodel]) -> Model:
             parts.append(columns["offset"])
         for k, (structure, has_one) in enumerate(terms):
             theta, z, span = params["random"][role][k], columns.get(f"z{k}", np.zeros(0)), spans[role, k]
+            u = effects[factors[role, k]] if several else effects
             if structure.size > MAX_UNROLLED:  # entry by entry, the program would grow as the square of the size
                 z = jnp.append(jnp.ones(int(has_one)), z)
                 parts.append(z @ (unit * structure.factor(theta)) @ u[span])
@@ -114,9 +119,12 @@ def build_model(family: Family, submodels: dict[str, Submodel]) -> Model:
     def log_density(params: Any, u: Any) -> Any:
         return -0.5 * (u**2).sum() - 0.5 * len(u) * math.log(2 * math.pi)
 
+    concave = not sizes or (family.log_concave and _effects_in_mean_only(submodels))
+    if several:
+        start = {name: np.zeros(size) for name, size in sizes.items()}
+        return Model(log_likelihood, dict.fromkeys(sizes, log_density), start, concave=concave)
     # With no random term, one effect that nothing uses integrates to one.
-    concave = not size or (family.log_concave and _effects_in_mean_only(submodels))
-    return Model(log_likelihood, log_density, np.zeros(size or 1), concave=concave)
+    return Model(log_likelihood, log_density, np.zeros(sum(sizes.values()) or 1), concave=concave)
 
 
 def build_data(design: Design, outcome: Outcome, submodels: dict[str, Submodel]) -> GroupedData:
@@ -128,13 +136,17 @@ def build_data(design: Design, outcome: Outcome, submodels: dict[str, Submodel])
     if not design.groups:
         n_rows = len(outcome.y)
         return group(rows, np.arange(n_rows) // (_PSEUDO_SUBJECT_ROWS if n_rows > 4096 else 1))
-    (factor,) = design.groups.values()
+    by: Any = {name: factor.codes for name, factor in design.groups.items()}
+    labels: Any = {name: factor.levels.to_numpy() for name, factor in design.groups.items()}
+    if len(by) == 1:
+        (by,), (labels,) = by.values(), labels.values()
     weights = None
     if "group_weights" in design.weights:
-        weights = np.empty(len(factor.levels))
-        weights[factor.codes] = design.weights["group_weights"]
+        subject = components(by) if isinstance(by, dict) else by
+        weights = np.empty(subject.max() + 1)
+        weights[subject] = design.weights["group_weights"]
     # The codes are already in the order of the sorted labels, which are then only needed for messages.
-    return replace(group(rows, factor.codes, weights=weights), label_table=LabelTable(factor.levels.to_numpy()))
+    return group(rows, by, weights=weights).relabelled(labels)
 
 
 def _columns(role: str, submodel: Submodel, family: Family) -> dict[str, np.ndarray]:

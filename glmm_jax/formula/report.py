@@ -5,12 +5,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from glmm_jax.engine.rules import Laplace
 from glmm_jax.engine.status import Status
 from glmm_jax.formula.quantities import Quantity, State
 from glmm_jax.inference import notes
 from glmm_jax.inference.intervals import normal_quantile
-from glmm_jax.inference.summary import Summary, Table, number
+from glmm_jax.inference.summary import Summary, Table, describe_method, number
 
 if TYPE_CHECKING:
     from glmm_jax.formula.result import FormulaFit
@@ -80,7 +79,8 @@ def problems(fit: "FormulaFit") -> list[str]:
 
 
 def _groups_at_ends(fit: "FormulaFit", rows: slice) -> bool:
-    outcome, (factor,) = fit.outcome, fit.design.groups.values()
+    """Judged on the factor with the fewest levels: one binary observation is always at an end."""
+    outcome, factor = fit.outcome, min(fit.design.groups.values(), key=lambda factor: len(factor.levels))
     ends = outcome.family.ends(outcome.y[rows], None if outcome.trials is None else outcome.trials[rows])
     off_lower, off_upper = (np.bincount(factor.codes[rows], ~end) for end in ends)
     return not (off_lower * off_upper).any()
@@ -116,13 +116,10 @@ def _heading(fit: "FormulaFit") -> list[str]:
     facts += [f"{len(factor.levels):,} groups of {name}" for name, factor in design.groups.items()]
     facts += [f"{fit.n_dropped:,} dropped"] if fit.n_dropped else []
     facts += [f"weighted by {' and '.join(design.weights)}"] if design.weights else []
-    error = "not measured" if np.isnan(fit.integration_error) else f"about {fit.integration_error:.1g}"
-    if isinstance(fit.method, Laplace) and np.isnan(fit.integration_error):
-        error += " (gj.Auto() measures it)"
     return [
         *lines,
         f"Data: {', '.join(facts)}",
-        f"Method: {'exact likelihood' if fit.exact else f'{fit.method}; integration error {error}'}",
+        f"Method: {'exact likelihood' if fit.exact else describe_method(fit.estimate, fit.data)}",
         f"{'Restricted log' if fit.reml else 'Log'} likelihood: {fit.log_likelihood:.4f}, AIC {fit.aic:.2f}, "
         f"BIC {fit.bic:.2f} ({'converged' if fit.converged else 'NOT converged'})",
     ]

@@ -82,7 +82,7 @@ def _within_share(design: Design, residuals: np.ndarray) -> float:
     """The standard deviation within groups, over that of all the residuals."""
     if not design.groups:
         return 1.0
-    (factor,) = design.groups.values()
+    factor = max(design.groups.values(), key=lambda factor: len(factor.levels))
     n_rows, n_groups = len(residuals), len(factor.levels)
     means = np.bincount(factor.codes, residuals) / np.bincount(factor.codes)
     within = np.sum((residuals - means[factor.codes]) ** 2)

@@ -93,9 +93,9 @@ class Fit:
     def modes(self) -> Any:
         """Each subject's most likely effects, in the order of `data.labels`."""
         with jax.enable_x64(True):
-            return jax.tree.map(
-                np.asarray, jax.vmap(self.model.coordinates.to_effects)(jax.device_put(self.estimate.modes))
-            )
+            modes = jax.device_put(self.estimate.modes)
+            effects = jax.tree.map(lambda part, u: jax.vmap(part.to_effects)(u), self.model.layout, modes)
+            return jax.tree.map(np.asarray, effects)
 
     @property
     def boundary(self) -> list[str]:
@@ -111,7 +111,7 @@ class Fit:
     def notes(self) -> list[str]:
         """Whatever needs attention, in plain words. Empty for a good fit."""
         found = [*notes.on_parameters(self.boundary, self.unidentified), *notes.on_estimate(self.estimate, self.data)]
-        return [*found, *describe(self.estimate.status, self.data.labels).splitlines()]
+        return [*found, *describe(self.estimate.status, self.data.subject_labels).splitlines()]
 
     def summary(self) -> summary.Summary:
         """A table of estimates with 95% Wald intervals, under the facts of the fit. Prints as text."""

@@ -46,8 +46,8 @@ def on_estimate(estimate: Estimate, data: GroupedData) -> list[str]:
         notes.append(f"The fit's accuracy is unknown: the likelihood cannot be computed by {estimate.failed_check}")
     if estimate.multimodal.any():
         notes.append(
-            f"The effects of {name_subjects(data.labels[estimate.multimodal])} have more than one mode. A rule centred "
-            "on one may miss the others: check with gj.Importance(proposal=gj.Mixture(...))."
+            f"The effects of {name_subjects(data.subject_labels[estimate.multimodal])} have more than one mode. "
+            "A rule centred on one may miss the others: check with gj.Importance(proposal=gj.Mixture(...))."
         )
     if estimate.covariance is None:
         notes.append(

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from glmm_jax.engine.data import GroupedData
+from glmm_jax.engine.rules import Laplace
 from glmm_jax.fitting.estimation import Estimate
 
 _MAX_ROWS = 200
@@ -66,13 +67,23 @@ def number(value: float) -> str:
     return "" if np.isnan(value) else f"{value:#.4g}".rstrip(".")
 
 
-def facts(estimate: Estimate, data: GroupedData) -> list[str]:
+def describe_method(estimate: Estimate, data: GroupedData) -> str:
     error = "not measured" if np.isnan(estimate.integration_error) else f"about {estimate.integration_error:.1g}"
+    if data.crossed:
+        return f"{estimate.rule}, the only rule for crossed factors; integration error {error}"
+    nested = len(data.level_tables) > 1 and not isinstance(estimate.rule, Laplace)
+    if isinstance(estimate.settings.method, Laplace):
+        error += " (gj.Auto() measures it)"
+    return f"{estimate.rule}{', level by level' * nested}; integration error {error}"
+
+
+def facts(estimate: Estimate, data: GroupedData) -> list[str]:
+    levels = [f"{len(table.labels):,} levels of {name}" for name, table in data.level_tables]
     prior = f"; log prior {estimate.log_prior:.4f}" if estimate.log_prior else ""
     verdict = "converged" if estimate.converged else "NOT converged"
     return [
-        f"Data: {data.n_rows:,} rows in {data.n_subjects:,} subjects",
-        f"Method: {estimate.rule}; integration error {error}",
+        f"Data: {data.n_rows:,} rows in {', '.join(levels) or f'{data.n_subjects:,} subjects'}",
+        f"Method: {describe_method(estimate, data)}",
         f"Log likelihood: {estimate.log_likelihood:.4f}{prior} ({verdict})",
     ]
 

@@ -1,0 +1,76 @@
+"""How a tile's rows and levels are linked when there are several grouping factors, and sums along those links.
+
+A tile holds whole components, one to a slot. A *node* is one level of a factor. Padding comes last, is masked, and
+points at position 0, which always belongs to slot 0: so nothing passes between components, not even a NaN.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+class Nodes(NamedTuple):
+    """The nodes of one factor."""
+
+    level: Any  # each node's place among the factor's labels; -1 for padding
+    slot: Any
+    seeds: Any
+    link: Any  # in the chain, the parent node, or on top the slot; otherwise the first effect's dense position
+
+
+class Edges(NamedTuple):
+    """The dense positions that the nodes of one chain factor meet, in strips of one node each."""
+
+    node: Any  # (strips,)
+    position: Any  # (strips, width)
+    parent: Any  # the same meeting among the next factor's flattened edges; None on top
+    pairs: Any  # (chunks, 2, size): strips a ≥ b of one node; None where a dense product is cheaper
+
+
+class Crossing(NamedTuple):
+    """The factors outside the chain. Their effects fill one `(slots, side)` array, indexed flat."""
+
+    position: Any  # (dense effects of a row, width, strips)
+    edge: Any  # the same shape: where each row's couplings go among the finest factor's flattened edges
+    edges: tuple[Edges, ...]
+    unused: Any  # (slots, side)
+
+
+class Graph(NamedTuple):
+    nodes: tuple[Nodes, ...]  # in the order of elimination
+    leaf: Any  # each strip's node of the finest factor
+    rows: Any  # (width, strips) row numbers; padding repeats a row of the same node
+    mask: Any
+    crossing: Crossing | None
+
+
+def _flat(index: jax.Array, leading: tuple[int, ...], length: int) -> jax.Array:
+    """XLA moves single numbers several times faster than short slices."""
+    starts = np.arange(math.prod(leading), dtype=np.int32 if math.prod(leading) * length < 2**31 else np.int64)
+    return (length * starts).reshape(leading + (1,) * index.ndim) + index if leading else index
+
+
+def gather(x: jax.Array, index: jax.Array) -> jax.Array:
+    """`x[..., index]`."""
+    flat = _flat(index, x.shape[:-1], x.shape[-1])
+    return jnp.ravel(x).at[flat].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def scatter(x: jax.Array, index: jax.Array, length: int) -> jax.Array:
+    """The transpose of `gather`: sums over the trailing axes of `x`, which `index` covers."""
+    leading = x.shape[: x.ndim - index.ndim]
+    return add_at(jnp.zeros(math.prod(leading) * length, x.dtype), _flat(index, leading, length), x).reshape(
+        *leading, length
+    )
+
+
+def add_at(total: jax.Array, index: jax.Array, x: jax.Array) -> jax.Array:
+    return total.at[index.ravel()].add(x.ravel(), mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def sum_leading(x: jax.Array) -> Any:
+    """`x.sum(0)`. XLA would not fuse a short sum with its neighbours."""
+    return sum(x[1:], x[0]) if 0 < len(x) <= 8 else x.sum(0)
