@@ -58,7 +58,7 @@ class Elimination:
         )
         return jnp.maximum(self.per_slot(list(counts)), 1)
 
-    def per_slot(self, per_node: list[jax.Array]) -> Any:
+    def per_slot(self, per_node: list[Any]) -> Any:
         """The total over each slot's nodes, for as many factors as are given."""
         return sum(scatter(x, nodes.slot, self.n_slots) for x, nodes in zip(per_node, self.graph.nodes, strict=False))
 

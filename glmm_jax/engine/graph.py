@@ -47,7 +47,7 @@ class Graph(NamedTuple):
     crossing: Crossing | None
 
 
-def _flat(index: jax.Array, leading: tuple[int, ...], length: int) -> jax.Array:
+def _flat(index: jax.Array, leading: tuple[int, ...], length: int) -> Any:
     """XLA moves single numbers several times faster than short slices."""
     starts = np.arange(math.prod(leading), dtype=np.int32 if math.prod(leading) * length < 2**31 else np.int64)
     return (length * starts).reshape(leading + (1,) * index.ndim) + index if leading else index

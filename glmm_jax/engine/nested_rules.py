@@ -78,8 +78,8 @@ class _Level:
             prior += (own.tilt.t * features).sum(0)
         if not below:
             term = self.terms.likelihood
-            (sums,) = over_rows(term.inner, with_effects(term, likelihood, gather(u, graph.leaf)), tile.mask)
-            return prior, scatter(sums, graph.leaf, n_nodes), 0
+            (per_strip,) = over_rows(term.inner, with_effects(term, likelihood, gather(u, graph.leaf)), tile.mask)
+            return prior, scatter(per_strip, graph.leaf, n_nodes), 0
         children = graph.nodes[self.k - 1]
         # New draws under each of the parent's keep the product of the children's estimates unbiased.
         seeds = sobol.descend(gather(tile.seeds, children.link), number, children.seeds)
