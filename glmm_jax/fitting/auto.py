@@ -101,9 +101,12 @@ class Ladder:
             self.error = sampling_error(point, self._objective.weights)
 
     def _still_confirmed(self, point: Point) -> bool:
-        """A rule's error changes slowly with θ, so one with room to spare needs no second, costly check nearby."""
+        """A rule's error changes slowly with θ, so one with room to spare needs no second, costly check nearby.
+
+        With few subjects a standard deviation can double for little gain, and Laplace's error goes as its fourth power.
+        """
         earlier = self._easily_confirmed
-        if earlier is None or earlier.rule != point.rule:
+        if earlier is None or earlier.rule != point.rule or self._objective.n_subjects < 1000:
             return False
         return abs(point.value - earlier.value) < 0.005 * self._objective.weights.sum()
 
