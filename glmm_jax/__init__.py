@@ -23,25 +23,39 @@ from glmm_jax.inference.sampler import Sampler
 
 if TYPE_CHECKING:
     from glmm_jax.formula.glmm import glmm
+    from glmm_jax.formula.many import FormulaFits, glmm_many
     from glmm_jax.formula.result import FormulaFit
+    from glmm_jax.inference.bootstrap import Bootstrap
+    from glmm_jax.inference.many import ManyFits, fit_many
 
 # These need pandas and formulaic, which are slow to import.
-_ON_FIRST_USE = {"glmm": "glmm_jax.formula.glmm", "FormulaFit": "glmm_jax.formula.result"}
+_ON_FIRST_USE = {
+    "Bootstrap": "glmm_jax.inference.bootstrap",
+    "FormulaFits": "glmm_jax.formula.many",
+    "glmm_many": "glmm_jax.formula.many",
+    "ManyFits": "glmm_jax.inference.many",
+    "fit_many": "glmm_jax.inference.many",
+    "glmm": "glmm_jax.formula.glmm",
+    "FormulaFit": "glmm_jax.formula.result",
+}
 
 __all__ = [
     "Auto",
     "Bijection",
+    "Bootstrap",
     "DataError",
     "Fit",
     "FitWarning",
     "FormulaError",
     "FormulaFit",
+    "FormulaFits",
     "Gaussian",
     "GroupedData",
     "Importance",
     "Integral",
     "IntegrationWarning",
     "Laplace",
+    "ManyFits",
     "Mixture",
     "Model",
     "Posterior",
@@ -55,7 +69,9 @@ __all__ = [
     "effective_sample_size",
     "families",
     "fit",
+    "fit_many",
     "glmm",
+    "glmm_many",
     "group",
     "integrate",
     "log_integral",

@@ -1,6 +1,6 @@
 """What `glmm` returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -171,6 +171,11 @@ class FormulaFit(Fit):
         groups = [] if effects == "zero" else list(self.design.groups)
         rows = new_rows(self, frame, terms=groups, labels=groups, columns=("trials", "precision"))
         return simulate(FormulaResponses(self, rows), n, seed, effects, progress)
+
+    def _replicates(self, n: int, rng: np.random.Generator) -> Iterator[Any]:
+        from glmm_jax.formula.replicates import replicates
+
+        return replicates(self, n, rng)
 
     def summary(self) -> Summary:
         """The facts of the fit, variance components, and coefficients with 95% Wald intervals and p-values."""

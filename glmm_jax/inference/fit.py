@@ -1,7 +1,7 @@
 """`fit`, and the object it returns."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +24,8 @@ from glmm_jax.inference.sampler import SampledResponses, Sampler
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from glmm_jax.inference.bootstrap import Bootstrap
 
 
 class Fit:
@@ -180,6 +182,17 @@ class Fit:
         `effects` are "new" for each column, or held at their "conditional" modes or at "zero".
         """
         return simulate(self.responses, n, seed, effects, progress)
+
+    def bootstrap(self, n: int = 1000, seed: Any = None, *, progress: bool | None = None) -> "Bootstrap":
+        """The parametric bootstrap: `n` sets of responses simulated at the estimates, each fitted like the data."""
+        from glmm_jax.inference.bootstrap import bootstrap
+
+        return bootstrap(self, n, seed, progress)
+
+    def _replicates(self, n: int, rng: np.random.Generator) -> Iterator[Any]:
+        from glmm_jax.inference.bootstrap import sampled_replicates
+
+        return sampled_replicates(self, n, rng)
 
     def __repr__(self) -> str:
         return str(self.summary())

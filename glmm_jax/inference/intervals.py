@@ -62,7 +62,8 @@ def confint(
     if method == "profile":
         limits = profile_limits(fit, chosen, zeta, progress)
     elif method == "bootstrap":
-        raise NotImplementedError
+        percentiles = fit.bootstrap(n, seed, progress=progress).confint(level)
+        limits, notes = percentiles[["lower", "upper"]].to_numpy()[chosen], percentiles.attrs
     else:
         limits = wald_limits(entries, np.sqrt(np.diag(covariance_of(fit, method == "sandwich"))), level)[chosen]
     found = table(

@@ -1,0 +1,167 @@
+"""Many responses of one design: the easy majority fitted together, in chunks, on every core."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from itertools import islice
+from typing import TypeVar
+
+import jax
+import numpy as np
+
+from glmm_jax.engine.data import GroupedData, to_device
+from glmm_jax.engine.model import Model
+from glmm_jax.engine.rules import Importance, Laplace
+from glmm_jax.fitting.auto import Auto, Ladder, sampling_error
+from glmm_jax.fitting.estimation import Estimate, Settings, check_settings, estimate_with
+from glmm_jax.fitting.lockstep import Lockstep, Runaway
+from glmm_jax.fitting.objective import Objective, usable_cores
+from glmm_jax.fitting.parameters import Parameters
+from glmm_jax.fitting.plateaus import Flatness, largest_plain_errors
+from glmm_jax.fitting.replay import Checks
+from glmm_jax.fitting.stack import Layout, Stack, Task
+
+_MAX_CHUNK = 128  # responses
+_CHUNK_NUMBERS = 2**22  # responses times rows times parameters squared, which bounds a chunk's memory
+_TOLERANCE = 1e-8  # of the Newton decrement; a last step with the measured curvature then squares what is left
+_MAX_ROUNDS = 4
+_MIN_STEPS = 200  # a lower `max_steps` is a wish to stop early, which only `estimate` grants
+_FLAT_VARIANCE = 1e12
+
+Columns = dict[str, np.ndarray]
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class Batcher:
+    """Fits responses that replace some columns of `data.rows`. Use in 64-bit mode."""
+
+    def __init__(
+        self,
+        model: Model,
+        parameters: Parameters,
+        data: GroupedData,
+        settings: Settings,
+        runaway: Runaway | None = None,
+    ) -> None:
+        check_settings(model, data, settings)
+        self.parameters, self._settings, self._runaway = parameters, settings, runaway
+        self._rule = Ladder.first_rule if isinstance(settings.method, Auto) else settings.method
+        self._layout: Layout | None = None
+        self.chunk_size = 1
+        usual = settings.optimizer is None and settings.max_steps >= _MIN_STEPS and data.dtype == np.float64
+        if not usual or data.factors is not None:
+            return
+        with Objective(model, parameters, data, settings.log_prior) as objective:
+            if objective.batch_sizes():
+                objective.from_modes(parameters.start, self._rule, [None], 0)  # compiled here, and not on every thread
+                self._layout, size = Layout(objective), len(parameters.start)
+                each = data.n_rows * size + data.n_subjects * size**2
+                self.chunk_size = int(np.clip(_CHUNK_NUMBERS // each, 1, _MAX_CHUNK))
+
+    def __call__(self, tasks: Sequence[Task]) -> list[Estimate | None]:
+        """An estimate for each task that plainly converged, over its free coordinates; None for the others."""
+        if self._layout is None or not tasks:
+            return [None] * len(tasks)
+        with np.errstate(all="ignore"):
+            starts = np.array([task.start for task in tasks])
+            lockstep = Lockstep(Stack(self._layout, tasks), starts, self._rule, self._runaway)
+            checks = Checks(lockstep, self._settings.method)
+            found = self._collect(lockstep, checks, _converge(lockstep, checks))
+        return [found.get(k) for k in range(len(tasks))]
+
+    def _collect(self, lockstep: Lockstep, checks: Checks, which: np.ndarray) -> dict[int, Estimate]:
+        root, points = lockstep.root(which), lockstep.points
+        plain = (np.linalg.norm(root, axis=2) <= largest_plain_errors(points.theta[which])).all(1)
+        if checks.ladders:
+            plain &= np.array([not (checks.ladders[k].stopped_short or checks.ladders[k].failed) for k in which], bool)
+        plain[plain] = checks.have_one_mode(which[plain])
+        which, root, found = which[plain], root[plain], {}
+        weights, steps = lockstep.stack.objective.weights, lockstep.newton(which)
+        for k, step, covariance in zip(which.tolist(), steps, root @ root.swapaxes(1, 2), strict=True):
+            own, rule, decrement = lockstep.stack.free[k], lockstep.rules[k], float(step @ points.gradient[k])
+            held = ~lockstep.free[k][own]
+            error = sampling_error(checks.point(k), weights) if isinstance(rule, Importance) else np.nan
+            found[k] = Estimate(
+                parameters=self.parameters,
+                theta=(points.theta[k] + step)[own],
+                covariance=covariance[own][:, own] + np.diag(_FLAT_VARIANCE * held),
+                flat=dict.fromkeys(np.flatnonzero(held).tolist(), Flatness.BOUNDARY),
+                log_likelihood=float(points.value[k] - points.log_prior[k]) + decrement / 2,
+                log_prior=float(points.log_prior[k]),
+                decrement=decrement,
+                converged=True,
+                rule=Laplace() if checks.ladders and rule == Ladder.first_rule else rule,
+                integration_error=float(checks.ladders[k].error if checks.ladders else error),
+                stopped_short=False,
+                failed_check="",
+                modes=points.subjects.mode[k],
+                status=np.zeros(len(weights), np.int32),
+                multimodal=np.zeros(len(weights), bool),
+                evaluations=int(lockstep.stack.evaluations[k]),
+                settings=self._settings,
+            )
+        return found
+
+
+def _converge(lockstep: Lockstep, checks: Checks) -> np.ndarray:
+    """The responses that reach a maximum, with a measured curvature and under a confirmed rule."""
+    done = np.zeros(len(lockstep.rules), bool)
+
+    def pending() -> np.ndarray:
+        return np.flatnonzero(np.isfinite(lockstep.points.value) & ~done)
+
+    if checks.ladders:
+        lockstep.ascend(pending(), Ladder.first_rule, 0.1)
+        checks.climb_ladders(pending())
+    for _ in range(_MAX_ROUNDS):
+        for rule, which in list(lockstep.by_rule(pending())):
+            lockstep.ascend(which, rule, _TOLERANCE)
+            if (which := which[lockstep.confirm_limit(which, rule)]).size:
+                which = which[lockstep.measure(which, rule)]
+                which = which[lockstep.decrement(which) < 10 * _TOLERANCE]
+                done[which] = checks.climb_ladders(which)
+    return np.flatnonzero(done)
+
+
+def estimate_many(
+    model: Model, parameters: Parameters, data: GroupedData, settings: Settings, responses: Iterable[Columns | None]
+) -> Iterator[Estimate | ValueError | None]:
+    """As `estimate_with` on each response's columns, which are in the order of `data.rows`. None passes through."""
+    with jax.enable_x64(True):
+        batcher, size = Batcher(model, parameters, data, settings), len(parameters.start)
+
+    def alone(columns: Columns) -> Estimate | ValueError:
+        try:
+            return estimate_with(model, parameters, to_device(replace(data, rows=data.rows | columns)), settings)
+        except ValueError as error:
+            return error
+
+    def fit_chunk(chunk: list[Columns | None]) -> list[Estimate | ValueError | None]:
+        found = iter(batcher([Task(own, parameters.start, np.zeros(size), np.eye(size)) for own in chunk if own]))
+        return [next(found) or alone(own) if own else None for own in chunk]
+
+    return in_chunks(fit_chunk, responses, batcher.chunk_size)
+
+
+def in_chunks(function: Callable[[list[Item]], list[Result]], items: Iterable[Item], size: int) -> Iterator[Result]:
+    """`function` over lists of `size` items, on every core. Items are read only as they are needed."""
+
+    def in_worker(chunk: list[Item]) -> list[Result]:
+        with jax.enable_x64(True):  # the mode is local to each thread
+            return function(chunk)
+
+    items, workers = iter(items), usable_cores()
+    if size == 1:  # nothing is compiled yet, and every thread would do it
+        yield from in_worker(list(islice(items, 1)))
+    pool, running = ThreadPoolExecutor(workers), deque[Future[list[Result]]]()
+    try:
+        while chunk := list(islice(items, size)):
+            running.append(pool.submit(in_worker, chunk))
+            if len(running) > 2 * workers:
+                yield from running.popleft().result()
+        while running:
+            yield from running.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,133 @@
+"""Run the checks of a single fit, `Auto`'s ladder and the search for other modes, on every response of a stack.
+
+Each check is given an objective that only remembers answers. What the checks ask for is computed together, and they
+are run again.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from glmm_jax.engine.rules import Rule
+from glmm_jax.fitting.auto import Auto, Ladder
+from glmm_jax.fitting.lockstep import Lockstep
+from glmm_jax.fitting.objective import Objective
+from glmm_jax.fitting.other_modes import search_again
+from glmm_jax.fitting.stack import Points
+
+
+@dataclass(frozen=True, eq=False)
+class _Point:
+    """One response of `points`, read as a `Point`."""
+
+    points: Points
+    place: int
+    rule: Rule
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.points, name)[self.place]
+
+    def per_subject(self, name: str) -> np.ndarray:
+        return getattr(self.points.subjects, name)[self.place]
+
+
+class _Unanswered(Exception):
+    """Its argument is the rule that a check is waiting for."""
+
+
+class _Memory:
+    """Stands in for the `Objective` of one response, at one θ."""
+
+    def __init__(self, objective: Objective) -> None:
+        self._objective = objective
+        self.by_rule: dict[Rule, _Point] = {}
+        self.searches: list[tuple[Sequence[np.ndarray], Rule, int]] = []
+        self.found: list[list[_Point]] = []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._objective, name)
+
+    def __call__(self, theta: np.ndarray, near: _Point, rule: Rule) -> _Point:
+        if rule not in self.by_rule:
+            raise _Unanswered(rule)
+        return self.by_rule[rule]
+
+    def from_modes(self, theta: np.ndarray, rule: Rule, modes: Sequence[np.ndarray], max_steps: int) -> list[_Point]:
+        if self.found:
+            return self.found.pop(0)
+        self.searches.append((modes, rule, max_steps))
+        return []
+
+
+@dataclass(frozen=True)
+class _Metric:
+    root: np.ndarray
+
+    def solve(self, gradient: np.ndarray) -> np.ndarray:
+        return self.root @ (gradient @ self.root)
+
+
+class Checks:
+    def __init__(self, lockstep: Lockstep, method: Rule | Auto) -> None:
+        self._lockstep = lockstep
+        self._memories: list[Any] = [_Memory(lockstep.stack.objective) for _ in lockstep.rules]
+        self.ladders = [Ladder(method, memory) for memory in self._memories] if isinstance(method, Auto) else []
+
+    def point(self, k: int) -> Any:
+        return _Point(self._lockstep.points, k, self._lockstep.rules[k])
+
+    def climb_ladders(self, which: np.ndarray) -> np.ndarray:
+        """Move each response to the rule that its ladder confirms. True where that is the one it had."""
+        lockstep = self._lockstep
+        if not self.ladders:
+            return np.ones(len(which), bool)
+        before = self._snapshots(which)
+        metrics: dict[int, Any] = dict(zip(before, map(_Metric, lockstep.root(which)), strict=True))
+        after = self._run(before, lambda k: self.ladders[k].climb(before[k], metrics[k]))
+        for k, point in after.items():
+            if point is not before[k]:
+                lockstep.points.put(k, point.points.take(point.place))
+                lockstep.rules[k] = point.rule
+        return np.array([after[k] is before[k] for k in before], bool)
+
+    def have_one_mode(self, which: np.ndarray) -> np.ndarray:
+        lockstep, points = self._lockstep, self._snapshots(which)
+        if lockstep.stack.objective.model.concave:
+            return np.ones(len(which), bool)
+        self._run(points, lambda k: search_again(self._memories[k], points[k]))  # to learn where the searches start
+        for k in points:
+            memory = self._memories[k]
+            (_, rule, max_steps), starts = (
+                memory.searches[0],
+                [start for modes, *_ in memory.searches for start in modes],
+            )
+            own = np.full(len(starts), k)
+            found = lockstep.stack(own, lockstep.points.theta[own], rule, np.array(starts), max_steps)
+            trials = (_Point(found, place, rule) for place in range(len(starts)))
+            memory.found = [[next(trials) for _ in modes] for modes, *_ in memory.searches]
+        verdicts = (search_again(self._memories[k], point) for k, point in points.items())
+        return np.array([better is None and not several.any() for several, better in verdicts], bool)
+
+    def _snapshots(self, which: np.ndarray) -> dict[int, Any]:
+        points = self._lockstep.points.take(which)
+        return {k: _Point(points, place, self._lockstep.rules[k]) for place, k in enumerate(which.tolist())}
+
+    def _run(self, points: dict[int, Any], check: Any) -> dict[int, Any]:
+        lockstep, results = self._lockstep, dict[int, Any]()
+        for k in points:
+            self._memories[k].by_rule = {}
+        while len(results) < len(points):
+            waiting: dict[Rule, list[int]] = {}
+            for k in [k for k in points if k not in results]:
+                try:
+                    results[k] = check(k)
+                except _Unanswered as question:
+                    waiting.setdefault(question.args[0], []).append(k)
+            for rule, members in waiting.items():
+                here = lockstep.points.take(members)
+                answers = lockstep.stack(np.array(members), here.theta, rule, here.subjects.mode)
+                for place, k in enumerate(members):
+                    self._memories[k].by_rule[rule] = _Point(answers, place, rule)
+        return results

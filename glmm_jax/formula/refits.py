@@ -1,0 +1,154 @@
+"""Fits of many responses to one design.
+
+All share one model, whose submodels have origin 0 and unit 1. Each response keeps the coordinates that a separate fit
+would give it, through an affine map to that model's.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import chain
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from glmm_jax.engine.rules import Rule
+from glmm_jax.fitting.auto import Auto
+from glmm_jax.fitting.estimation import Estimate, Settings
+from glmm_jax.fitting.lockstep import Runaway
+from glmm_jax.fitting.many import Batcher, in_chunks
+from glmm_jax.fitting.parameters import Parameters
+from glmm_jax.fitting.stack import Task
+from glmm_jax.formula import report
+from glmm_jax.formula.design import Design
+from glmm_jax.formula.glmm import choose_method, fit_design
+from glmm_jax.formula.model import build_data, build_model, is_linear, restarts, start_params
+from glmm_jax.formula.outcome import Outcome
+from glmm_jax.formula.quantities import State
+from glmm_jax.formula.reml import restriction
+from glmm_jax.formula.result import FormulaFit
+from glmm_jax.formula.start import start_submodels
+from glmm_jax.formula.submodels import Submodel, build_submodels, completed, whitened_predictors
+from glmm_jax.inference.records import Record, record_of
+
+_FAR = 200.0  # a separated row's predictor is at least about this far out
+_FAST_LINKS = ("log", "logit", "probit", "cloglog")  # which are at their limits there
+
+
+class Started(NamedTuple):
+    design: Design
+    outcome: Outcome
+    submodels: dict[str, Submodel]
+    shape: np.ndarray
+
+
+def start(design: Design, outcome: Outcome, common: dict[str, Submodel] | None) -> Started | Record:
+    """A response that is ready to fit, or the record of one that is hopeless."""
+    if any(end.all() for end in outcome.family.ends(outcome.y, outcome.trials)):
+        return Record("constant", "The response is at one end of its range in every row, so nothing can be estimated.")
+    try:
+        return Started(design, outcome, *start_submodels(design, outcome, build_submodels(design, outcome, common)))
+    except ValueError as error:
+        return Record("failed" if np.ptp(outcome.y) else "constant", str(error))
+
+
+def fit_responses(
+    design: Design, responses: Iterable[Started | Record], method: Rule | Auto, reml: bool, max_steps: int
+) -> Iterator[Record]:
+    responses = iter(responses)
+    for first in responses:
+        if isinstance(first, Record):
+            yield first
+            continue
+        with jax.enable_x64(True):
+            refitter = _Refitter(design, first, method, reml, max_steps)
+        yield from in_chunks(refitter, chain([first], responses), refitter.batcher.chunk_size)
+
+
+class _Refitter:
+    def __init__(self, design: Design, example: Started, method: Rule | Auto, reml: bool, max_steps: int) -> None:
+        self._design, self._reml, self._max_steps = design, reml, max_steps
+        family, trials = example.outcome.family, design.weights.get("trials", example.outcome.trials)
+        blank = Outcome(family, np.zeros(len(design.index)), trials)
+        self._common = completed(whitened_predictors(design), family)
+        self._method, self._exact = choose_method(design, is_linear(family, self._common), method, reml)
+        self._model, self._data = build_model(family, self._common), build_data(design, blank, self._common)
+        self._order = np.asarray(self._data.positions)
+        self._parameters = parameters = _parameters(self._common, example.shape)
+        self._places = jax.tree.map(
+            lambda x: x.astype(int), parameters.to_params(np.arange(len(parameters.start) + 0.0))
+        )
+        runaway = None
+        if family.limit and family.limit.parameter == "log_dispersion" and "dispersion" not in design.predictors:
+            runaway = Runaway(int(self._places["dispersion"][0]), family.limit.direction)
+        settings = Settings(self._method, restriction(self._common, self._data) if reml else None, None, max_steps)
+        self.batcher = Batcher(self._model, parameters, self._data, settings, runaway)
+
+    def __call__(self, chunk: list[Started | Record]) -> list[Record]:
+        tasks = {k: task for k, item in enumerate(chunk) if isinstance(item, Started) and (task := self._task(item))}
+        found = dict(zip(tasks, self.batcher(list(tasks.values())), strict=True))
+        return [item if isinstance(item, Record) else self._finish(item, found.get(k)) for k, item in enumerate(chunk)]
+
+    def _task(self, item: Started) -> Task | None:
+        start, places = self._parameters.start.copy(), self._places
+        if item.design is not self._design or len(item.shape) != len(places["shape"]):
+            return None
+        start[places["shape"]], shift, matrix = item.shape, np.zeros(len(start)), np.eye(len(start))
+        for role, submodel in item.submodels.items():
+            place = places[role]
+            if submodel.separation is None:
+                shift[place], matrix[place, place] = submodel.origin, submodel.unit
+            elif (embedded := self._embed(role, item)) is None:
+                return None
+            else:
+                shift[place], matrix[np.ix_(place, place)] = embedded
+            for effects, place in zip(submodel.effects, places["random"][role], strict=True):
+                scales = place if effects.structure.name in ("us", "diag") else place[:1]  # the others are angles
+                matrix[scales, scales] = submodel.unit
+        return Task({"y": item.outcome.y[self._order]}, start, shift, matrix)
+
+    def _embed(self, role: str, item: Started) -> tuple[np.ndarray, np.ndarray] | None:
+        """A separated response has fewer coefficients. In the common model it lies far along the separating line."""
+        submodel, family, transform = item.submodels[role], item.outcome.family, self._common[role].basis.transform
+        separation = submodel.separation
+        assert separation is not None
+        if role == "mean" and (family.absorbs_intercept or family.link.name not in _FAST_LINKS):
+            return None
+        margins = self._design.predictors[role].fixed.matrix @ separation.direction
+        nearest = (separation.sides * margins)[separation.sides != 0].min(initial=np.inf)
+        if (
+            not 1e-3 * np.abs(margins).max() < nearest
+            or (np.abs(margins[separation.informative]) > 1e-12 * nearest).any()
+        ):
+            return None
+        columns = np.zeros(transform.shape)
+        columns[:, : submodel.basis.size] = submodel.unit * submodel.basis.transform
+        origin = submodel.basis.transform @ submodel.origin + _FAR / nearest * separation.direction
+        return np.linalg.solve(transform, origin), np.linalg.solve(transform, columns)
+
+    def _finish(self, item: Started, found: Estimate | None) -> Record:
+        design, outcome, submodels, shape = item
+        if found is not None:
+            if len(found.theta) < len(self._parameters.start):
+                found = replace(found, parameters=_parameters(submodels, shape))
+            # Only read for its numbers: the model and data are the common ones.
+            fit = FormulaFit(self._model, self._data, found, design, outcome, submodels, self._reml, self._exact)
+            singular = [component.effects for component in fit.quantities.components if component.singular]
+            if not singular or not any(restarts(submodels, shape, singular)):
+                return _record(fit)
+        try:
+            return _record(fit_design(design, outcome, self._method, self._reml, self._max_steps, False))
+        except ValueError as error:
+            return Record("failed", str(error))
+
+
+def _parameters(submodels: dict[str, Submodel], shape: np.ndarray) -> Parameters:
+    return Parameters(start_params(submodels, shape), None, None, np.dtype(float))
+
+
+def _record(fit: FormulaFit) -> Record:
+    problems = report.problems(fit)
+    record = record_of(fit, report.answers(fit) + problems)._replace(singular=fit.singular)
+    if record.converged and record.status != "inaccurate" and fit.quantities.having(State.SEPARATED):
+        return record._replace(status="separated")
+    return record._replace(status="unidentified") if problems and record.status == "ok" else record
