@@ -24,6 +24,7 @@ class RandomPart:
     number: int
     role: str
     group: str
+    names: list[str]
     span: slice
     factor: np.ndarray
     coordinates: np.ndarray  # its entries of θ
@@ -45,21 +46,31 @@ class Linear:
             effects, role, place = component.effects, component.role, component.coordinates
             transform, group = fit.submodels[role].unit * effects.basis.transform, effects.term.group
             changes = np.einsum("ik,kjt->ijt", transform, slopes(effects.structure.factor, self.theta[place]))
-            self.parts.append(RandomPart(k, role, group, span, component.factor, place, changes))
+            self.parts.append(RandomPart(k, role, group, component.names, span, component.factor, place, changes))
             self.sizes[group] = max(self.sizes[group], span.stop)
 
+    def user_effects(self, group: str) -> tuple[list[str], np.ndarray]:
+        """The names of a factor's effects, and the matrix that makes them from u."""
+        weights: dict[str, np.ndarray] = {}
+        for part in (part for part in self.parts if part.group == group):
+            for name, row in zip(part.names, part.factor, strict=True):  # ar1() may share a column with another term
+                weights.setdefault(name, np.zeros(self.sizes[group]))[part.span] = row
+        return list(weights), np.array(list(weights.values()))
+
     def fixed(self, rows: Rows) -> dict[str, np.ndarray]:
-        """By role, with offsets. An infinite predictor is so far out that the family is at its limit."""
+        """By role, with offsets."""
         etas = {}
         for role, submodel in self.submodels.items():
             beta = submodel.coefficients(self.theta[self.places[role]])
             eta = rows.fixed[role] @ beta if role in rows.fixed else np.full(len(rows), beta[0])
             eta = eta + rows.offsets[role] if role in rows.offsets else eta
-            if role in rows.sides:
-                far = 1e15 if role == "mean" and self.family.link.name == "cauchit" else 100.0
-                eta = np.where(np.abs(rows.sides[role]) == 1, far * rows.sides[role], eta)
-            etas[role] = eta
+            etas[role] = self.at_limits(role, eta, rows.sides[role]) if role in rows.sides else eta
         return etas
+
+    def at_limits(self, role: str, eta: np.ndarray, sides: np.ndarray) -> np.ndarray:
+        """An infinite predictor goes so far out that the family is at its limit."""
+        far = 1e15 if role == "mean" and self.family.link.name == "cauchit" else 100.0
+        return np.where(np.isinf(sides), np.copysign(far, sides), eta)
 
     def loadings(self, rows: Rows, part: RandomPart) -> np.ndarray:
         return rows.random[part.number] @ part.factor

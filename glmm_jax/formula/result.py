@@ -10,11 +10,12 @@ import pandas as pd
 from glmm_jax.engine.data import GroupedData
 from glmm_jax.engine.model import Model
 from glmm_jax.fitting.estimation import Estimate
-from glmm_jax.formula import nesting, report, term_tests
+from glmm_jax.formula import conditional, curves, explained, means, nesting, new_groups, prediction, report, term_tests
+from glmm_jax.formula.conditioned import Conditioned
 from glmm_jax.formula.design import Design
 from glmm_jax.formula.entries import FormulaEntries
 from glmm_jax.formula.linear import Linear
-from glmm_jax.formula.model import effect_spans, is_linear
+from glmm_jax.formula.model import is_linear
 from glmm_jax.formula.outcome import Outcome
 from glmm_jax.formula.quantities import Quantities, State
 from glmm_jax.formula.reml import restriction
@@ -58,7 +59,6 @@ class FormulaFit(Fit):
         self.design, self.outcome, self.reml, self.exact = design, outcome, reml, exact
         self.formula, self.family = design.predictors["mean"].formula, outcome.family
         self.submodels = submodels
-        self._spans = list(effect_spans(submodels).values())
         self.quantities = Quantities(estimate, design, outcome, submodels)
         self.working_params, self.params = self.params, self.quantities.tree(self.quantities.values)
         self.log_likelihood, self.log_prior = estimate.log_likelihood + estimate.log_prior, 0.0
@@ -131,11 +131,12 @@ class FormulaFit(Fit):
     @property
     def random_effects(self) -> dict[str, pd.DataFrame]:
         """For each grouping factor, the conditional modes: a row for each label and a column for each effect."""
-        effects: dict[str, np.ndarray] = {}
-        for component, span in zip(self.quantities.components, self._spans, strict=True):
-            for name, modes in zip(component.names, component.factor @ self.estimate.modes[:, span].T, strict=True):
-                effects[name] = effects.get(name, 0) + modes  # ar1() may share a column with another term
-        return {name: pd.DataFrame(effects, factor.levels) for name, factor in self.design.groups.items()}
+        return {name: self.conditioned.modes_table(name) for name in self.design.groups}
+
+    @property
+    def random_effects_sd(self) -> dict[str, pd.DataFrame]:
+        """Laid out like `random_effects`: the conditional standard deviations, as from lme4's `condVar`."""
+        return {name: self.conditioned.deviations_table(name) for name in self.design.groups}
 
     @property
     def boundary(self) -> list[str]:
@@ -154,6 +155,11 @@ class FormulaFit(Fit):
     @cached_property
     def linear(self) -> Linear:
         return Linear(self)
+
+    @cached_property
+    def conditioned(self) -> Conditioned:
+        rows = fitted_rows(self)
+        return Conditioned(self.linear, conditional.modes(self), rows.levels, [rows])
 
     @property
     def responses(self) -> FormulaResponses:
@@ -176,6 +182,14 @@ class FormulaFit(Fit):
         from glmm_jax.formula.replicates import replicates
 
         return replicates(self, n, rng)
+
+    predict = prediction.predict  # type: ignore[assignment]
+    effects_for = new_groups.effects_for
+    marginal_means = means.marginal_means
+    pairwise = means.pairwise
+    icc = property(explained.icc)
+    r_squared = property(explained.r_squared)
+    plot_curve = curves.plot_curve
 
     def summary(self) -> Summary:
         """The facts of the fit, variance components, and coefficients with 95% Wald intervals and p-values."""

@@ -1,6 +1,6 @@
 """The model matrices of the rows to predict: those of the fit, or those of another frame, built the same way."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from glmm_jax.formula.result import FormulaFit
 
 _ROUNDING = 1e-6  # of the size of the numbers that cancel
+_CELLS = 2**24
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +36,7 @@ class Rows:
     positions: np.ndarray
     fixed: dict[str, np.ndarray]  # by role
     offsets: dict[str, np.ndarray]
-    sides: dict[str, np.ndarray]  # -1 or 1 where a predictor is infinite, NaN where the data leave it open, else 0
+    sides: dict[str, np.ndarray]  # ±inf where a predictor is infinite, NaN where the data leave it open, else 0
     random: dict[int, np.ndarray]  # by the number of the variance component
     codes: dict[str, np.ndarray]  # places in `levels`
     columns: dict[str, np.ndarray]  # y, trials, precision and frequency, as far as known
@@ -48,6 +49,14 @@ class Rows:
         names = ("fixed", "offsets", "sides", "random", "codes", "columns")
         parts: Any = {name: {key: x[places] for key, x in getattr(self, name).items()} for name in names}
         return replace(self, positions=self.positions[places], **parts)
+
+    def chunks(self, width: int, most: int) -> Iterator["Rows"]:
+        """Runs of at most `most` rows, and fewer where `width` numbers for each would take much memory."""
+        step = min(most, max(_CELLS // max(width, 1), 1))
+        return (self.take(slice(first, first + step)) for first in range(0, len(self), step))
+
+    def with_labels_of(self, groups: Collection[str]) -> "Rows":
+        return replace(self, codes={k: self.codes[k] for k in groups}, levels={k: self.levels[k] for k in groups})
 
     def spread(self, values: np.ndarray) -> np.ndarray:
         """One entry for each label, with NaN in the rows that miss a value."""
@@ -76,9 +85,19 @@ def fitted_rows(fit: "FormulaFit") -> Rows:
 
 
 def new_rows(
-    fit: "FormulaFit", frame: Any, *, terms: Collection[str], labels: Collection[str], columns: Collection[str] = ()
+    fit: "FormulaFit",
+    frame: Any,
+    *,
+    terms: Collection[str],
+    labels: Collection[str],
+    columns: Collection[str] = (),
+    levels: dict[str, pd.Index] | None = None,
 ) -> Rows:
-    """Reads only what is asked for: the random `terms` and the `labels` of some factors, and some `Rows.columns`."""
+    """Reads only what is asked for: the random `terms` and the `labels` of some factors, and some `Rows.columns`.
+
+    New groups are numbered after `levels`, which are those of the fit by default.
+    """
+    known = levels or {name: factor.levels for name, factor in fit.design.groups.items()}
     design, syntax = fit.design, Syntax(fit)
     components = {k: c.effects.term for k, c in enumerate(fit.quantities.components) if c.effects.term.group in terms}
     nodes = syntax.needed(terms) + [node for name in labels for node in syntax.groups[name]]
@@ -99,15 +118,15 @@ def new_rows(
         if separation := fit.submodels[role].separation:
             sides[role] = _sides(separation, fixed[role])
         if dropped.size:
-            known = _Reader(design.table, fit).matrices(predictor.fixed, syntax.nodes)
-            sides[role] = np.where(_estimable(fixed[role], dropped, *known), sides.get(role, 0.0), np.nan)
+            in_fit = _Reader(design.table, fit).matrices(predictor.fixed, syntax.nodes)
+            sides[role] = np.where(_estimable(fixed[role], dropped, *in_fit), sides.get(role, 0.0), np.nan)
     found = {kind: read_weights(kind, name, evaluator) for kind, name in weights.items()}
     for kind, values in found.items():
         if not values.all():
             raise DataError(f"{kind}={weights[kind]!r} is zero in {evaluator.table.locate(values == 0)}. Drop it.")
     if observed:
         found |= _response(fit, syntax.response, evaluator, found)
-    groups = {name: _group_codes(design.groups[name].levels, syntax.groups[name], evaluator) for name in labels}
+    groups = {name: _group_codes(known[name], syntax.groups[name], evaluator) for name in labels}
     return Rows(
         index=index,
         positions=positions,
@@ -207,7 +226,7 @@ def _sides(separation: Separation, matrix: np.ndarray) -> np.ndarray:
         return np.sign(change) * (np.abs(change) > _ROUNDING * reach + 1e-9 * np.maximum(sizes, 1))
 
     sides = moved(separation.direction)
-    return np.where((sides == 0) & moved(separation.free).any(1), np.nan, sides)
+    return np.where(sides == 0, np.where(moved(separation.free).any(1), np.nan, 0), np.copysign(np.inf, sides))
 
 
 def _estimable(kept: np.ndarray, dropped: np.ndarray, known_kept: np.ndarray, known_dropped: np.ndarray) -> np.ndarray:

@@ -22,6 +22,10 @@ def inputs_of(row: dict[str, Any], shape: Any) -> Inputs:
     return Inputs(**named, shape=shape, trials=row.get("trials"), precision=row.get("precision"))
 
 
+def log_density(family: Family, row: dict[str, Any], shape: Any) -> Any:
+    return row.get("frequency", 1.0) * family.log_density(row["y"], inputs_of(row, shape))
+
+
 @cache
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return jax.jit(function, static_argnums=0)

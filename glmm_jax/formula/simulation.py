@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 
 from glmm_jax.engine.posterior import posterior
+from glmm_jax.engine.rules import Laplace
 from glmm_jax.families import Family
-from glmm_jax.formula import conditional
 from glmm_jax.formula.linear import Effects
 from glmm_jax.formula.rows import Rows
 from glmm_jax.formula.rowwise import chunk_size, inputs_of, rowwise
@@ -70,17 +70,22 @@ class FormulaResponses(Responses):
         y = self._rows.columns["y"]
         return np.where(y[:, 0] == y[:, 1], y[:, 0], np.nan) if self._fit.family.censored else y
 
+    def column(self, name: str) -> pd.Series:
+        if name not in (columns := self._fit.design.table.columns):
+            raise ValueError(f"The model does not use a column {name!r}. Pass its values in place of its name.")
+        return columns[name]
+
     def effects(self, kind: str) -> Effects:
-        return padded(conditional.modes(self._fit), self._rows) if kind == "conditional" else {}
+        return self._fit.conditioned.effects_of(self._rows) if kind == "conditional" else {}
 
     def sample_effects(self, n: int, rng: np.random.Generator) -> list[Effects]:
         fit = self._fit
-        if len(fit.design.groups) == 1 and not fit.exact:
+        if len(fit.design.groups) == 1 and not isinstance(fit.method, Laplace):
             with jax.enable_x64(True):
                 given = posterior(fit.model, fit.working_params, fit.data, fit.method)
                 draws = np.asarray(given.sample(as_key(random_key(rng)), n))
             return [{name: u for name in fit.design.groups} for u in draws]
-        return [{} for _ in range(n)]
+        return fit.conditioned.sample(n, rng)
 
     def draw(self, n: int, rng: np.random.Generator, effects: Effects | None = None) -> Iterator[np.ndarray]:
         rows, linear = self._rows, self._linear
@@ -134,11 +139,3 @@ class FormulaResponses(Responses):
             return pd.DataFrame(dict(enumerate(pd.Categorical.from_codes(c, levels, True) for c in codes)), rows.index)
         draws = rows.spread(level_values(fit)[draws.astype(int)] if fit.family.absorbs_intercept else draws)
         return pd.DataFrame(draws, rows.index, copy=False)
-
-
-def padded(effects: Effects, rows: Rows) -> Effects:
-    """With zeros for the new groups of `rows`."""
-    return {
-        name: np.pad(effects[name], [(0, len(levels) - len(effects[name])), (0, 0)])
-        for name, levels in rows.levels.items()
-    }

@@ -10,17 +10,30 @@ import numpy as np
 
 from glmm_jax.engine.data import GroupedData
 from glmm_jax.engine.model import Model
+from glmm_jax.engine.posterior import posterior
 from glmm_jax.engine.rules import Rule
 from glmm_jax.engine.status import describe
 from glmm_jax.fitting.auto import Auto
 from glmm_jax.fitting.estimation import Estimate, estimate
 from glmm_jax.fitting.plateaus import Flatness
-from glmm_jax.inference import comparison, hypotheses, intervals, notes, subjects, summary
+from glmm_jax.inference import (
+    comparison,
+    diagnostics,
+    hypotheses,
+    integrand_plot,
+    intervals,
+    notes,
+    plots,
+    prediction,
+    subjects,
+    summary,
+)
 from glmm_jax.inference.entries import Entries, TreeEntries
 from glmm_jax.inference.intervals import Names
 from glmm_jax.inference.notes import FitWarning
 from glmm_jax.inference.responses import Responses, simulate
 from glmm_jax.inference.sampler import SampledResponses, Sampler
+from glmm_jax.inference.user_rows import effects_tables
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -98,6 +111,18 @@ class Fit:
             modes = jax.device_put(self.estimate.modes)
             effects = jax.tree.map(lambda part, u: jax.vmap(part.to_effects)(u), self.model.layout, modes)
             return jax.tree.map(np.asarray, effects)
+
+    @property
+    def random_effects(self) -> dict[str, "pd.DataFrame"]:
+        """`modes` as a frame for each grouping factor; a single factor is called "subject"."""
+        return effects_tables(self.data, self.modes)
+
+    @property
+    def random_effects_sd(self) -> dict[str, "pd.DataFrame"]:
+        """Laid out like `random_effects`: standard deviations given the data, by the normal approximation."""
+        with jax.enable_x64(True):
+            given = posterior(self.model, self.params, self.data, start=self.modes)
+        return effects_tables(self.data, self.modes, given.covariance)
 
     @property
     def boundary(self) -> list[str]:
@@ -193,6 +218,15 @@ class Fit:
         from glmm_jax.inference.bootstrap import sampled_replicates
 
         return sampled_replicates(self, n, rng)
+
+    predict = prediction.predict
+    residuals = diagnostics.residuals
+    check_dispersion = diagnostics.check_dispersion
+    check_zeros = diagnostics.check_zeros
+    plot_residuals = plots.plot_residuals
+    plot_random_effects = plots.plot_random_effects
+    plot_profile = plots.plot_profile
+    plot_integrand = integrand_plot.plot_integrand
 
     def __repr__(self) -> str:
         return str(self.summary())

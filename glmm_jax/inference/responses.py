@@ -51,6 +51,10 @@ class Responses(ABC):
         """The response of each row, coded as `draw` codes it; NaN where it is censored."""
 
     @abstractmethod
+    def column(self, name: str) -> Any:
+        """A column of the data, in the order of `index`."""
+
+    @abstractmethod
     def effects(self, kind: str) -> Any:
         """The "conditional" modes, or "zero"."""
 
@@ -80,6 +84,10 @@ class Responses(ABC):
         """Differences between responses, in the units of the fit's predictions."""
         return values
 
+    def in_order(self, values: np.ndarray) -> np.ndarray:
+        """From the order in which rows are drawn to that of `index`."""
+        return values
+
     def table(self, draws: np.ndarray) -> Any:
         """Simulated responses, with rows first, as the user holds responses."""
         import pandas as pd
@@ -97,4 +105,4 @@ def simulate(responses: Responses, n: int, seed: Any, effects: str, progress: bo
         )
     blocks = responses.draw(n, generator(seed), None if effects == "new" else responses.effects(effects))
     draws = np.concatenate(list(track(blocks, n, "Simulating", progress, size=len)))
-    return responses.table(np.swapaxes(draws, 0, 1))
+    return responses.table(responses.in_order(np.swapaxes(draws, 0, 1)))

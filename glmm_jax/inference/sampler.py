@@ -6,18 +6,25 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from glmm_jax.engine.data import GroupedData
 from glmm_jax.engine.posterior import posterior
 from glmm_jax.engine.program import Traced
+from glmm_jax.engine.rules import Laplace
 from glmm_jax.engine.tracing import trace
 from glmm_jax.inference.responses import Responses
+from glmm_jax.inference.user_rows import (
+    at_rows,
+    each_row,
+    in_given_order,
+    level_codes,
+    on_device,
+    subject_of_rows,
+    with_subject,
+    zero_effects,
+)
 
 if TYPE_CHECKING:
-    import pandas as pd
-
     from glmm_jax.inference.fit import Fit
 
 _BLOCK = 2**16  # responses in one call
@@ -55,38 +62,6 @@ def as_key(words: Any) -> jax.Array:
     return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
-def row_index(data: GroupedData) -> "pd.MultiIndex":
-    """Each row's subject, and its number among that subject's rows in the user's order."""
-    import pandas as pd
-
-    subject = subject_of_rows(data)
-    number = np.arange(len(subject)) - np.asarray(data.starts)[subject]
-    return pd.MultiIndex.from_arrays([data.labels[subject], number], names=["subject", "row"])
-
-
-def subject_of_rows(data: GroupedData) -> np.ndarray:
-    return np.repeat(np.arange(data.n_subjects), np.asarray(data.counts))
-
-
-def with_subject(subjects: Any, place: Any) -> tuple[Any, ...]:
-    """The extra argument that the user's functions get when the data have a table of subjects."""
-    return () if subjects is None else (jax.tree.map(lambda x: x[place], subjects),)
-
-
-def new_effects(sampler: Sampler, params: Any, key: jax.Array, subjects: Any, n_subjects: int) -> Any:
-    def one(key: jax.Array, place: jax.Array) -> Any:
-        return sampler.effects(key, params, *with_subject(subjects, place))
-
-    return jax.vmap(one)(jax.random.split(key, n_subjects), jnp.arange(n_subjects))
-
-
-def zero_effects(fit: "Fit") -> Any:
-    """Zero in the unconstrained coordinates, which is 1 for positive effects."""
-    with jax.enable_x64(True):
-        zero = fit.model.coordinates.to_effects(jax.device_put(np.zeros(fit.model.coordinates.size)))
-    return jax.tree.map(np.asarray, zero)
-
-
 @partial(jax.jit, static_argnums=1)
 def _draw_block(draw: Traced, with_effects: bool, keys: jax.Array, effects: Any) -> jax.Array:
     return jax.vmap(lambda key: draw(key, effects) if with_effects else draw(key))(keys)
@@ -96,6 +71,8 @@ class SampledResponses(Responses):
     """Rows are in the order of `data.rows`. A value of the effects is laid out like `fit.modes`."""
 
     def __init__(self, fit: "Fit") -> None:
+        import pandas as pd
+
         if not isinstance(fit.sampler, Sampler):
             raise TypeError(
                 "A hand-written model needs a sampler for this. Pass sampler=gj.Sampler(column, observation, effects) "
@@ -106,7 +83,7 @@ class SampledResponses(Responses):
             raise ValueError(f"The sampler draws the column {fit.sampler.column!r}, but the data's rows have none.")
         self._fit, self._sampler, self._subject = fit, fit.sampler, subject_of_rows(fit.data)
         self.counts = np.asarray(fit.data.weights, float)[self._subject]
-        self.index, self._modes = row_index(fit.data), fit.modes
+        self.index, self._modes = pd.RangeIndex(len(self._subject)), fit.modes
 
     @cached_property
     def observed(self) -> np.ndarray:
@@ -115,15 +92,22 @@ class SampledResponses(Responses):
             raise ValueError(f"This needs one number in each row, but {self._sampler.column!r} holds arrays.")
         return values
 
+    def column(self, name: str) -> np.ndarray:
+        if name not in (rows := self._fit.data.rows):
+            raise ValueError(f"The data's rows have no column {name!r}. Pass its values in place of its name.")
+        return self.in_order(np.asarray(rows[name]))
+
     def effects(self, kind: str) -> Any:
-        if kind == "conditional":
-            return self._modes
-        return jax.tree.map(lambda x, like: np.broadcast_to(x, like.shape), zero_effects(self._fit), self._modes)
+        return self._modes if kind == "conditional" else zero_effects(self._fit.model, self._fit.data)
+
+    def in_order(self, values: np.ndarray) -> np.ndarray:
+        return in_given_order(values, self._fit.data)
 
     def sample_effects(self, n: int, rng: np.random.Generator) -> list[Any]:
         fit = self._fit
+        method = fit.method if fit.data.factors is None else Laplace()
         with jax.enable_x64(True):
-            given = posterior(fit.model, fit.params, fit.data, fit.method, start=fit.modes)
+            given = posterior(fit.model, fit.params, fit.data, method, start=self._modes)
             draws = jax.tree.map(np.asarray, given.sample(as_key(random_key(rng)), n))
         return [jax.tree.map(lambda x, k=k: x[k], draws) for k in range(n)]
 
@@ -138,41 +122,30 @@ class SampledResponses(Responses):
 
     def _one_set(self, words: jax.Array, effects: Any = None) -> jax.Array:
         fit, data, (effects_key, key) = self._fit, self._fit.data, jax.random.split(as_key(words))
-        params = jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, np.ndarray) else x, fit.params)
-        if effects is None:
-            effects = new_effects(self._sampler, params, effects_key, data.subjects, data.n_subjects)
-            if (found := _layout(effects)) != (wanted := _layout(self._modes)):
-                raise ValueError(f"The sampler's effects must be laid out like the model's, {wanted}, not {found}.")
-
-        def one(key: jax.Array, subject: Any, *rows: Any) -> jax.Array:
-            b = jax.tree.map(lambda x: x[subject], effects)
-            return jnp.asarray(self._sampler.observation(key, params, b, *rows, *with_subject(data.subjects, subject)))
-
-        if fit.model.whole_subjects:
-            draws = self._by_subject(one, key)
-        else:
-            draws = jax.vmap(one)(jax.random.split(key, len(self._subject)), self._subject, data.rows)
+        params = on_device(fit.params)
+        b = at_rows(self._new_effects(effects_key, params) if effects is None else effects, level_codes(data))
+        draws = each_row(fit.model, data, b, lambda key, *rest: self._sampler.observation(key, params, *rest), key)
         if draws.shape != (wanted := data.rows[self._sampler.column].shape):
             raise ValueError(f"The sampler's observation must have shape {wanted[1:]} a row, not {draws.shape[1:]}.")
         return draws
 
-    def _by_subject(self, one: Callable[..., jax.Array], key: jax.Array) -> jax.Array:
-        """Subjects are padded to a power of two, so that a long one does not pad the rest."""
+    def _new_effects(self, key: jax.Array, params: Any) -> Any:
         data = self._fit.data
-        counts, starts = np.asarray(data.counts), np.asarray(data.starts)
-        keys, widths = jax.random.split(key, len(counts)), 2 ** np.ceil(np.log2(np.maximum(counts, 1))).astype(int)
-        parts, places = [], []
-        for width in np.unique(widths[counts > 0]):
-            subjects = np.flatnonzero((widths == width) & (counts > 0))
-            steps = np.arange(counts[subjects].max())
-            mask = steps < counts[subjects, None]
-            rows = starts[subjects, None] + np.minimum(steps, counts[subjects, None] - 1)
-            draws = jax.vmap(one)(keys[subjects], subjects, jax.tree.map(lambda x, rows=rows: x[rows], data.rows), mask)
-            if draws.shape[:2] != mask.shape:
-                raise ValueError("The sampler's observation must return a response for each of a subject's rows.")
-            parts.append(draws[mask])
-            places.append(rows[mask])
-        return jnp.concatenate(parts)[np.argsort(np.concatenate(places))]
+        functions, structure = jax.tree.flatten(self._sampler.effects)
+        if (list(sorted(self._sampler.effects)) if isinstance(self._sampler.effects, Mapping) else None) != (
+            data.factors and sorted(data.labels)
+        ):
+            raise ValueError("The sampler needs one function for the effects, or a dict with one for each factor.")
+
+        def draws(function: Callable[..., Any], key: jax.Array, labels: np.ndarray) -> Any:
+            keys, places = jax.random.split(key, len(labels)), np.arange(len(labels))
+            return jax.vmap(lambda key, place: function(key, params, *with_subject(data, place)))(keys, places)
+
+        parts = map(draws, functions, jax.random.split(key, len(functions)), jax.tree.leaves(data.labels))
+        effects = jax.tree.unflatten(structure, parts)
+        if (found := _layout(effects)) != (wanted := _layout(self._modes)):
+            raise ValueError(f"The sampler's effects must be laid out like the model's, {wanted}, not {found}.")
+        return effects
 
 
 def _layout(effects: Any) -> Any:

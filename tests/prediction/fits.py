@@ -38,10 +38,14 @@ def sleep_mean(params, b, row):
     return params["beta"][0] + b + params["beta"][1] * row["x"]
 
 
+def shuffled_sleep():
+    return example("sleepstudy").sample(frac=1, random_state=0)
+
+
 @cache
 def by_hand():
     """The sleep data with a random intercept."""
-    frame = example("sleepstudy")
+    frame = shuffled_sleep()
     model = gj.Model(
         lambda params, b, row: norm.logpdf(row["y"], sleep_mean(params, b, row), params["sigma"]),
         lambda params, b: norm.logpdf(b, 0.0, params["sd"]),

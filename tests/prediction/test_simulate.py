@@ -70,21 +70,20 @@ def test_progress_is_shown_on_request(capsys):
 def test_hand_written_model():
     fit = fits.by_hand()
     with jax.enable_x64(False):
-        draws = fit.simulate(4000, 0)
+        draws = fit.simulate(4000, 0).set_axis(fits.shuffled_sleep().index).sort_index()
     between, within = fit.params["sd"] ** 2, fit.params["sigma"] ** 2
-    np.testing.assert_allclose(draws.loc[308].mean(axis=1), np.polyval(fit.params["beta"][::-1], range(10)), atol=3)
-    np.testing.assert_allclose(np.cov(draws.loc[309]), between + within * np.eye(10), rtol=0.1)
+    np.testing.assert_allclose(draws[:10].mean(axis=1), np.polyval(fit.params["beta"][::-1], range(10)), atol=3)
+    np.testing.assert_allclose(np.cov(draws[10:20]), between + within * np.eye(10), rtol=0.1)
     assert fit.simulate(1000, 0, effects="conditional").var(axis=1).mean() == pytest.approx(within, rel=0.02)
 
 
 def test_whole_subjects_of_any_length_and_a_table():
     fit = copy.copy(fits.by_hand())
-    by = np.repeat(np.arange(18), np.arange(18) % 6 + 1)
+    by = np.random.default_rng(0).permutation(np.repeat(np.arange(18), np.arange(18) % 6 + 1))
     fit.model = replace(fit.model, whole_subjects=True)
     fit.data = gj.group({"y": np.zeros(len(by))}, by, subjects={"level": 100.0 * np.arange(18)})
     fit.sampler = gj.Sampler("y", lambda key, p, b, rows, mask, s: b + jnp.cumsum(mask), lambda key, p, s: s["level"])
-    draws = fit.simulate(1, 0)[0]
-    assert draws.tolist() == [100 * subject + row + 1 for subject, row in draws.index]
+    np.testing.assert_array_equal(fit.simulate(1, 0)[0], 100 * by + pd.Series(by).groupby(by).cumcount() + 1)
 
 
 def test_a_missing_or_faulty_sampler_is_explained():

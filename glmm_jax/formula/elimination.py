@@ -1,0 +1,56 @@
+"""The inverse of the effects' sparse curvature, applied without being formed."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import linalg, sparse
+
+_DENSE_CELLS = 2**22
+
+
+class Inverse:
+    """H⁻¹, for H = [[D, B], [Bᵀ, C]] over grouping factors whose `shapes` are (levels, q).
+
+    The first factor's D is block diagonal, and eliminating it leaves S = C - Bᵀ D⁻¹ B. Under nesting the next factor's
+    part of S is block diagonal again; what crossing leaves is dense. With D⁻¹ = R Rᵀ and E = D⁻¹ B,
+    H⁻¹ = [R; 0] [R; 0]ᵀ + [-E; I] S⁻¹ [-E; I]ᵀ.
+    """
+
+    def __init__(self, matrix: sparse.csr_array, shapes: Sequence[tuple[int, int]]) -> None:
+        (levels, q), *others = shapes
+        self._size = size = levels * q
+        first = (matrix[:size, :size] if others else matrix).tocoo()
+        self._rest: Inverse | None = None
+        if (first.row // q != first.col // q).any():
+            self._size = matrix.shape[0]
+            self._root = linalg.solve_triangular(linalg.cholesky(matrix.toarray()), np.eye(self._size))
+            return
+        blocks = np.zeros((levels, q, q))
+        blocks[first.row // q, first.row % q, first.col % q] = first.data
+        roots = np.linalg.inv(np.linalg.cholesky(blocks)).transpose(0, 2, 1)
+        self._root = sparse.bsr_array((roots, np.arange(levels), np.arange(levels + 1)), (size, size)).tocsr()
+        if others:
+            whitened = self._root.T @ matrix[:size, size:]
+            self._coupling = self._root @ whitened
+            self._rest = Inverse((matrix[size:, size:] - whitened.T @ whitened).tocsr(), others)
+
+    def solve(self, right: np.ndarray) -> np.ndarray:
+        first, rest = right[: self._size], right[self._size :]
+        solved = self._root @ (self._root.T @ first)
+        return solved if self._rest is None else self._join(solved, self._rest.solve(rest - self._coupling.T @ first))
+
+    def colour(self, noise: np.ndarray) -> np.ndarray:
+        """Columns of covariance H⁻¹, from standard normal ones."""
+        first = self._root @ noise[: self._size]
+        return first if self._rest is None else self._join(first, self._rest.colour(noise[self._size :]))
+
+    def _join(self, first: np.ndarray, rest: np.ndarray) -> np.ndarray:
+        return np.concatenate([first - self._coupling @ rest, rest])
+
+    def variances(self, rows: sparse.csr_array) -> np.ndarray:
+        """aᵀ H⁻¹ a for each row a."""
+        if self._rest is not None:
+            first, rest = rows[:, : self._size], rows[:, self._size :]
+            return ((first @ self._root) ** 2).sum(1) + self._rest.variances(rest - first @ self._coupling)
+        step = max(_DENSE_CELLS // self._size, 1) if isinstance(self._root, np.ndarray) else rows.shape[0]
+        return np.concatenate([((rows[k : k + step] @ self._root) ** 2).sum(1) for k in range(0, rows.shape[0], step)])

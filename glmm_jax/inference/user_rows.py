@@ -1,0 +1,98 @@
+"""Calls a user's function on every row of grouped data, as the engine calls the likelihood."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from glmm_jax.engine.data import GroupedData, take
+from glmm_jax.engine.model import Model
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def subject_of_rows(data: GroupedData) -> np.ndarray:
+    return np.repeat(np.arange(data.n_subjects), np.asarray(data.counts))
+
+
+def level_codes(data: GroupedData) -> Any:
+    """Laid out like `data.labels`: each row's place among them."""
+    return subject_of_rows(data) if data.factors is None else data.factors.codes
+
+
+def at_rows(effects: Any, codes: Any) -> Any:
+    """From the effects of each level to those of each row."""
+    return jax.tree.map(lambda places, b: take(b, places), codes, effects)
+
+
+def in_given_order(values: np.ndarray, data: GroupedData) -> np.ndarray:
+    """From the order of `data.rows` to that in which the rows were passed to `group`."""
+    return values[np.argsort(np.asarray(data.positions))]
+
+
+def on_device(params: Any) -> Any:
+    """So that the user's functions can index them with traced values."""
+    return jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, np.ndarray) else x, params)
+
+
+def with_subject(data: GroupedData, place: Any) -> tuple[Any, ...]:
+    """The extra argument that the user's functions get when the data have a table of subjects."""
+    return () if data.subjects is None else (take(data.subjects, place),)
+
+
+def zero_effects(model: Model, data: GroupedData) -> Any:
+    """For each level, zero in the unconstrained coordinates, which is 1 for positive effects."""
+
+    def zeros(coordinates: Any, labels: np.ndarray) -> Any:
+        zero = jax.jit(lambda: coordinates.to_effects(jnp.zeros(coordinates.size)))()
+        return jax.tree.map(lambda x: np.broadcast_to(x, (len(labels), *x.shape)), zero)
+
+    with jax.enable_x64(True):
+        return jax.tree.map(zeros, model.layout, data.labels)
+
+
+def effects_tables(data: GroupedData, effects: Any, covariances: Any = None) -> dict[str, "pd.DataFrame"]:
+    """For each factor, a row for each label and a column for each entry: of `effects`, or their standard deviations."""
+    import pandas as pd
+
+    def table(factor: str, labels: np.ndarray, b: Any, covariance: Any) -> pd.DataFrame:
+        columns: dict[str, np.ndarray] = {}
+        for path, leaf in jax.tree.leaves_with_path(b):
+            stem = jax.tree_util.keystr(path, simple=True, separator=".") or "b"
+            columns |= {stem + (str(list(k)) if k else ""): leaf[:, *k] for k in np.ndindex(leaf.shape[1:])}
+        values = (
+            np.column_stack(list(columns.values())) if covariance is None else np.einsum("lii->li", covariance) ** 0.5
+        )
+        return pd.DataFrame(values, pd.Index(labels, name=factor, tupleize_cols=False), list(columns))
+
+    if data.factors is None:
+        return {"subject": table("subject", data.labels, effects, covariances)}
+    return {name: table(name, x, effects[name], covariances and covariances[name]) for name, x in data.labels.items()}
+
+
+def each_row(model: Model, data: GroupedData, b: Any, function: Callable[..., Any], key: Any = None) -> jax.Array:
+    """`function(key, b, row)`, or `function(key, b, rows, mask)` for whole subjects, given each row's effects `b`."""
+    subject, key = subject_of_rows(data), jax.random.key(0) if key is None else key
+    keys = jax.random.split(key, len(subject))
+
+    def one(key: jax.Array, place: Any, b: Any, *rows: Any) -> jax.Array:
+        return jnp.asarray(function(key, b, *rows, *with_subject(data, place)))
+
+    if not model.whole_subjects:
+        return jax.vmap(one)(keys, subject, b, data.rows)
+    # Subjects of like length go together, so that a long one does not pad the rest.
+    counts, starts = np.asarray(data.counts), np.asarray(data.starts)
+    classes, parts, places = np.frexp(counts)[1], [], []
+    for size_class in np.unique(classes[counts > 0]):
+        subjects = np.flatnonzero(classes == size_class)
+        steps, first = np.arange(counts[subjects].max()), starts[subjects]
+        mask, rows = steps < counts[subjects, None], first[:, None] + np.minimum(steps, counts[subjects, None] - 1)
+        values = jax.vmap(one)(keys[first], subjects, take(b, first), take(data.rows, rows), mask)
+        if values.shape[:2] != mask.shape:
+            raise ValueError("A function of a whole subject's rows must return a value for each of them.")
+        parts.append(values[mask])
+        places.append(rows[mask])
+    return jnp.concatenate(parts)[np.argsort(np.concatenate(places))]
