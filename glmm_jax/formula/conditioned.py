@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -26,6 +26,12 @@ def _derivatives(family: Family, rows: tuple[dict[str, Any], dict[str, Any]], sh
     return jax.vmap(one)(*rows)
 
 
+class _Solution(NamedTuple):
+    curvature: sparse.csr_array
+    inverse: Inverse
+    mode_slopes: np.ndarray
+
+
 class Conditioned:
     """The effects u of the groups `levels`, given the responses of `observed`. All of them form one long vector."""
 
@@ -42,12 +48,14 @@ class Conditioned:
             name: np.pad(self.modes[name], [(0, n), (0, 0)]) if n else self.modes[name] for name, n in unseen.items()
         }
 
-    def sample(self, n: int, rng: np.random.Generator) -> list[Effects]:
-        """From the normal approximation."""
-        if not self.modes:
-            return [{} for _ in range(n)]
-        draws = self._solution[0].colour(rng.normal(size=(self._size, n))).T
-        return [{name: u + self._of(name, draw) for name, u in self.modes.items()} for draw in draws]
+    def normal_draw(self, rng: np.random.Generator) -> Effects:
+        draw = self._solution.inverse.colour(rng.normal(size=self._size)) if self.modes else np.zeros(0)
+        return {name: u + self._of(name, draw) for name, u in self.modes.items()}
+
+    def given_others(self, group: str) -> Inverse:
+        """The covariance of one factor's effects when those of the others are known."""
+        own = slice(self._starts[group], self._starts[group] + self.modes[group].size)
+        return Inverse(self._solution.curvature[own, own], [self.modes[group].shape])
 
     def modes_table(self, group: str, codes: Any = slice(None)) -> pd.DataFrame:
         names, factor = self.linear.user_effects(group)
@@ -57,7 +65,7 @@ class Conditioned:
         names, factor = self.linear.user_effects(group)
         places = self._of(group, np.arange(self._size))[codes]
         variances = [
-            self._solution[0].variances(self._sparse(np.tile(row, (len(places), 1)), places)) for row in factor
+            self._solution.inverse.variances(self._sparse(np.tile(row, (len(places), 1)), places)) for row in factor
         ]
         return pd.DataFrame(np.sqrt(variances).T, self.levels[group][codes], names)
 
@@ -71,7 +79,7 @@ class Conditioned:
                 unseen = rows.codes[part.group] >= len(self.modes[part.group])
                 if unseen.any():
                     variance += unseen * slopes[part.role] ** 2 * (self.linear.loadings(rows, part) ** 2).sum(1)
-        inverse, mode_slopes = self._solution
+        _, inverse, mode_slopes = self._solution
         loadings = self._loadings(rows, slopes)
         return loadings @ mode_slopes, variance + inverse.variances(loadings)
 
@@ -96,8 +104,8 @@ class Conditioned:
         return self._sparse(np.hstack(values), np.hstack(places))
 
     @cached_property
-    def _solution(self) -> tuple[Inverse, np.ndarray]:
-        """H⁻¹, and du/dθ = H⁻¹ ∂s/∂θ, because the score s = Σ Aᵀ g - u stays zero at the modes."""
+    def _solution(self) -> _Solution:
+        """H, H⁻¹, and du/dθ = H⁻¹ ∂s/∂θ, because the score s = Σ Aᵀ g - u stays zero at the modes."""
         linear, curvature = self.linear, sparse.eye_array(self._size, format="csr")
         change = np.zeros((self._size, len(linear.theta)))
         for rows in (chunk for whole in self._observed for chunk in whole.chunks(len(linear.theta), 2**18)):
@@ -115,4 +123,4 @@ class Conditioned:
                 own = self._of(part.group, change)[:, part.span]
                 own[..., part.coordinates] += np.tensordot(sums, part.slopes, (0, 0))
         inverse = Inverse(curvature.tocsr(), [self.modes[name].shape for name in self._order])
-        return inverse, inverse.solve(change)
+        return _Solution(curvature.tocsr(), inverse, inverse.solve(change))

@@ -58,7 +58,7 @@ def _variances(fit: "FormulaFit") -> tuple[float, dict[str, float], float]:
     eta = etas["mean"] - rows.offsets.get("mean", 0)
     fixed = average((eta - average(eta)) ** 2) * fit.n_obs / max(fit.n_obs - 1, 1)
 
-    if family.name.removeprefix("zero_inflated_") in ("binomial", "ordinal") and family.link.name != "identity":
+    if (family.takes_trials or family.absorbs_intercept) and family.link.name not in ("identity", "log"):
         if family.link.name not in _LATENT:
             raise ValueError(f"The {family.link.name} link has no latent variance; logit, probit and cloglog do.")
         return fixed, random, _LATENT[family.link.name]

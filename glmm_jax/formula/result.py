@@ -195,6 +195,10 @@ class FormulaFit(Fit):
         """The facts of the fit, variance components, and coefficients with 95% Wald intervals and p-values."""
         return report.summarise(self)
 
+    def _effect_axes(self) -> list[tuple[str, np.ndarray]]:
+        (group,) = self.design.groups
+        return [(f"{name} | {group}", row) for name, row in zip(*self.linear.user_effects(group), strict=True)]
+
     def coef_table(self, *, level: float = 0.95, sandwich: bool = False) -> pd.DataFrame:
         """Intervals and tests of `coef`: by t on Satterthwaite's df in a linear Gaussian model, and otherwise by z."""
         return term_tests.coef_table(self, level, sandwich)

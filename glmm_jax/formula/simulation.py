@@ -3,17 +3,15 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
-from glmm_jax.engine.posterior import posterior
-from glmm_jax.engine.rules import Laplace
 from glmm_jax.families import Family
 from glmm_jax.formula.linear import Effects
+from glmm_jax.formula.model import is_linear
 from glmm_jax.formula.rows import Rows
-from glmm_jax.formula.rowwise import chunk_size, inputs_of, rowwise
+from glmm_jax.formula.rowwise import chunk_size, inputs_of, log_density, rowwise
 from glmm_jax.formula.submodels import row_weights
 from glmm_jax.inference.responses import Responses
 from glmm_jax.inference.sampler import as_key, random_key
@@ -23,6 +21,8 @@ if TYPE_CHECKING:
 
 _BLOCK = 2**16  # responses at once
 _REDRAWS = 1000
+_SWEEPS = 30
+_IMPOSSIBLE = -1e100  # a log density whose differences stay finite
 
 
 def _sample(family: Family, row: dict[str, Any], shape: Any) -> Any:
@@ -78,14 +78,25 @@ class FormulaResponses(Responses):
     def effects(self, kind: str) -> Effects:
         return self._fit.conditioned.effects_of(self._rows) if kind == "conditional" else {}
 
-    def sample_effects(self, n: int, rng: np.random.Generator) -> list[Effects]:
-        fit = self._fit
-        if len(fit.design.groups) == 1 and not isinstance(fit.method, Laplace):
-            with jax.enable_x64(True):
-                given = posterior(fit.model, fit.working_params, fit.data, fit.method)
-                draws = np.asarray(given.sample(as_key(random_key(rng)), n))
-            return [{name: u for name in fit.design.groups} for u in draws]
-        return fit.conditioned.sample(n, rng)
+    def sample_effects(self, n: int, rng: np.random.Generator) -> Iterator[Effects]:
+        """Metropolis steps correct the normal approximation. The groups of one factor all step at once."""
+        known, rows, linear = self._fit.conditioned, self._rows, self._linear
+        spreads = {} if is_linear(linear.family, linear.submodels) else {k: known.given_others(k) for k in known.modes}
+
+        def densities(effects: Effects) -> np.ndarray:
+            return rowwise(log_density, linear.family, linear.predictors(rows, effects) | rows.columns, linear.shape)
+
+        for _ in range(n):
+            effects = known.normal_draw(rng)
+            current = np.fmax(densities(effects), _IMPOSSIBLE) if spreads else np.zeros(0)
+            for name in _SWEEPS * list(spreads):
+                u, codes = effects[name], rows.codes[name]
+                moved = u + 2.4 / u.shape[1] ** 0.5 * spreads[name].colour(rng.normal(size=u.size)).reshape(u.shape)
+                trial = np.fmax(densities(effects | {name: moved}), _IMPOSSIBLE)
+                gain = np.bincount(codes, trial - current, len(u)) + (u**2 - moved**2).sum(1) / 2
+                taken = gain > -rng.exponential(size=len(u))
+                effects[name], current = np.where(taken[:, None], moved, u), np.where(taken[codes], trial, current)
+            yield effects
 
     def draw(self, n: int, rng: np.random.Generator, effects: Effects | None = None) -> Iterator[np.ndarray]:
         rows, linear = self._rows, self._linear

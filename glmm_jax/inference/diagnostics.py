@@ -36,7 +36,7 @@ def residuals(fit: "Fit", kind: str = "quantile", *, effects: str | None = None,
     responses, by_rank, rng = fit.responses, kind in ("quantile", "normal"), generator(seed)
     # Modes are shrunk towards the data. One draw from the effects' posterior is distributed as the true effects are.
     effects = effects or ("sampled" if by_rank else "conditional")
-    held = responses.sample_effects(1, rng)[0] if effects == "sampled" else responses.effects(effects)
+    held = next(responses.sample_effects(1, rng)) if effects == "sampled" else responses.effects(effects)
     if by_rank:
         lower, upper = responses.probabilities(held, rng)
         values = lower + rng.random(len(lower)) * (upper - lower)

@@ -248,6 +248,11 @@ class Fit:
     def _nesting_in(self, larger: Any) -> comparison.Nesting:
         return comparison.hand_written_nesting(self, larger)
 
+    def _effect_axes(self) -> list[tuple[str, np.ndarray]]:
+        """A name for each effect, and its weights on the coordinates in which a subject is integrated."""
+        scale = "" if self.model.support is None else ", unconstrained"
+        return [(f"Effect {k}{scale}", row) for k, row in enumerate(np.eye(self.model.coordinates.size))]
+
     def _names_of(self, kind: Flatness) -> list[str]:
         coordinates = [j for j, found in self.estimate.flat.items() if found is kind]
         return [self.parameter_names[k] for k in np.flatnonzero(self.estimate.parameters.moved_by(coordinates))]

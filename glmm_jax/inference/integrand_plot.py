@@ -46,26 +46,29 @@ def plot_integrand(
 ) -> np.ndarray:
     """Two axes: the subject's integrand beside its Laplace approximation, and the weights of importance draws.
 
-    `effect` is the unconstrained coordinate to show, which for a formula is standard normal. The draws come from
-    Student's t with `df` degrees of freedom around the mode; `np.inf` gives the normal.
+    `effect` is the number of the effect to show. The draws come from Student's t with `df` degrees of freedom around
+    the mode; `np.inf` gives the normal.
     """
     from scipy import special, stats
 
-    if fit.data.factors is not None:
-        raise ValueError("A subject's integrand needs one grouping factor: with several, subjects share their effects.")
+    if fit.data.factors is not None or not fit.random_effects:
+        raise ValueError("A subject's integrand needs a model with exactly one grouping factor.")
     if subject not in (labels := fit.data.labels.tolist()):
         raise ValueError(f"The fit has no subject {subject!r}. Its labels are {labels[:3]} and so on.")
     check_count("draws", draws, 2)
     check_count("effect", effect, 0)
     place = labels.index(subject)
     mode, df = fit.estimate.modes[place], StudentT(df).df
-    if effect >= len(mode):
-        raise ValueError(f"effect must be below the subject's number of effects, {len(mode)}, not {effect}.")
+    if effect >= len(axes_by_name := fit._effect_axes()):
+        raise ValueError(f"effect must be below the subject's number of effects, {len(axes_by_name)}, not {effect}.")
+    name, along = axes_by_name[effect]
+    if not along.any():
+        raise ValueError(f"The effect {name!r} has a variance of zero, so there is no integrand to show.")
     h, steps = _log_integrand(fit, place), np.linspace(-_REACH, _REACH, 301)
     with jax.enable_x64(True):
         covariance = np.linalg.inv(-np.asarray(jax.jit(jax.jacfwd(jax.jacfwd(h)))(mode)))
         # Along this line the other effects stay at their best, as far as the approximation can tell.
-        line = mode + np.outer(steps, covariance[effect] / np.sqrt(covariance[effect, effect]))
+        line = mode + np.outer(steps, covariance @ along / np.sqrt(along @ covariance @ along))
         proposal = stats.multivariate_t(mode, covariance, df, seed=generator(0))
         points = proposal.rvs(draws).reshape(draws, -1)
         heights = np.asarray(jax.jit(lambda u: jax.lax.map(h, u, batch_size=64))(np.vstack([mode, line, points])))
@@ -73,13 +76,13 @@ def plot_integrand(
     weights = special.softmax(heights[1 + len(line) :] - proposal.logpdf(points))
 
     left, right = axes = panels(ax, 2, sharex=True)
-    x, name = line[:, effect], "Effect" if len(mode) == 1 else f"Effect {effect}"
+    x, name = line @ along, text(name)
     left.plot(x, np.exp(heights[1 : 1 + len(line)]), label="Integrand")
     left.plot(x, np.exp(-(steps**2) / 2), "--", label="Laplace")
     left.legend(frameon=False)
     left.set(xlabel=name, ylabel="Height, relative to the mode", title=f"Subject {text(subject)}", ylim=(0, None))
     right.axhline(1, color="0.55", linewidth=0.8)
-    right.plot(points[:, effect], draws * weights, ".", markersize=3, alpha=0.6)
+    right.plot(points @ along, draws * weights, ".", markersize=3, alpha=0.6)
     title = f"Effective size {1 / (weights**2).sum():,.0f} of {draws:,} draws"
     right.set(xlabel=name, ylabel="Importance weight / mean", title=title, xlim=x[[0, -1]], ylim=(0, None))
     return axes

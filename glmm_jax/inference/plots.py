@@ -69,7 +69,7 @@ def plot_residuals(fit: "Fit", against: Any = None, *, seed: Any = 0, ax: Any = 
     left.fill_between(expected, *band, color="0.88", linewidth=0)
     left.axline((0, 0), slope=1, color=_GREY, linewidth=0.8)
     left.plot(expected, normal[ranks], ".", markersize=4)
-    left.set(xlabel="Normal quantile", ylabel="Quantile residual, as a normal score")
+    left.set(xlabel="Normal quantile", ylabel="Residual's normal score")
 
     if column.dtype.kind in "iuf":
         x = column.to_numpy(float)

@@ -59,7 +59,7 @@ class Responses(ABC):
         """The "conditional" modes, or "zero"."""
 
     @abstractmethod
-    def sample_effects(self, n: int, rng: np.random.Generator) -> list[Any]:
+    def sample_effects(self, n: int, rng: np.random.Generator) -> Iterator[Any]:
         """Draws of the effects given the data."""
 
     @abstractmethod

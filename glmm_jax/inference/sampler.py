@@ -103,13 +103,13 @@ class SampledResponses(Responses):
     def in_order(self, values: np.ndarray) -> np.ndarray:
         return in_given_order(values, self._fit.data)
 
-    def sample_effects(self, n: int, rng: np.random.Generator) -> list[Any]:
+    def sample_effects(self, n: int, rng: np.random.Generator) -> Iterator[Any]:
         fit = self._fit
         method = fit.method if fit.data.factors is None else Laplace()
         with jax.enable_x64(True):
             given = posterior(fit.model, fit.params, fit.data, method, start=self._modes)
             draws = jax.tree.map(np.asarray, given.sample(as_key(random_key(rng)), n))
-        return [jax.tree.map(lambda x, k=k: x[k], draws) for k in range(n)]
+        return (jax.tree.map(lambda x, k=k: x[k], draws) for k in range(n))
 
     def draw(self, n: int, rng: np.random.Generator, effects: Any = None) -> Iterator[np.ndarray]:
         size = int(np.clip(_BLOCK // len(self._subject), 1, 64))
