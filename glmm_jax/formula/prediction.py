@@ -163,8 +163,10 @@ class _Errors:
         for role, mean in at.means.items():
             # A dispersion at its limit has no standard error, so like the shape it stays at its estimate.
             variance = at.variances.get(role, 0) + (0 if role == "dispersion" else self._of_predictor(role))
-            row[role] = mean[:, None] + np.sqrt(variance)[..., None] * rng.normal(size=(len(mean), _DRAWS))
-        draws = draw_responses(fit.family, row, fit.linear.shape, rng, 4 * _DRAWS) / row.get("trials", 1)
+            row[role] = mean[:, None] + np.reshape(variance, (-1, 1)) ** 0.5 * rng.normal(size=(len(mean), _DRAWS))
+        draws = draw_responses(fit.family, row, fit.linear.shape, rng, chunk_size(512 * len(self._rows))) / row.get(
+            "trials", 1
+        )
         draws = level_values(fit)[draws.astype(int)] if fit.family.absorbs_intercept else draws
         limits = np.nanquantile(draws, [(1 - level) / 2, (1 + level) / 2], 1, method="inverted_cdf", keepdims=True)
         return [np.nanstd(draws, 1, keepdims=True), *limits]

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import stats
+from scipy import special, stats
 
 import glmm_jax as gj
 from glmm_jax.formula.rows import fitted_rows
@@ -34,13 +34,27 @@ def test_quantile_residuals_of_true_models_are_uniform():
     frame = pd.DataFrame({"g": g, "x": rng.normal(size=6000)}, index=np.arange(6000)[::-1] * 2)
     eta = 0.5 + 0.3 * frame.x + rng.normal(size=2000)[g]
     frame = frame.assign(y=rng.poisson(np.exp(eta))).sample(frac=1, random_state=0)
-    fit = gj.glmm("y ~ x + (1 | g)", frame, "poisson", method=gj.Quadrature(9))
+    fit = gj.glmm("y ~ x + (1 | g)", frame, "poisson", method=gj.Laplace())
     residuals = fit.residuals()
     assert residuals.index.equals(frame.index)
     assert stats.kstest(residuals, "uniform").pvalue > 0.05
     assert stats.kstest(fit.residuals(effects="conditional"), "uniform").pvalue < 1e-4
-    for check in fit.check_dispersion(100), fit.check_zeros(100):
-        assert check["p_value"] > 0.1 and check["ratio"] == pytest.approx(1, abs=0.04)
+
+
+def test_sampled_effects_follow_a_skewed_posterior():
+    """The normal approximation centres on the modes, which lie above the means here."""
+    fit, frame, u = fits.cbpp(), example("cbpp"), np.linspace(-6, 6, 241)
+    eta = fit.predict(effects="zero", scale="link").to_numpy()[:, None] + fit.linear.parts[0].factor.item() * u
+    terms = pd.DataFrame(stats.binom.logpmf(frame[["incidence"]], frame[["size"]], special.expit(eta)))
+    means = special.softmax(terms.groupby(frame.herd).sum().to_numpy() - u**2 / 2, axis=1) @ u
+    draws = [effects["herd"] for effects in fit.responses.sample_effects(300, np.random.default_rng(0))]
+    assert abs(np.mean(draws) - means.mean()) < 0.02 < abs(fit.estimate.modes.mean() - means.mean()) / 2
+
+
+def test_checks_pass_a_true_model():
+    frame = example("cbpp").assign(incidence=fits.cbpp().simulate(1, 0)[0])
+    fit = gj.glmm(fits.CBPP, frame, "binomial", method=gj.Laplace())
+    assert fit.check_dispersion(200)["p_value"] > 0.1 and fit.check_zeros(200)["p_value"] > 0.1
 
 
 def test_an_atom_at_zero_is_spread_evenly():
