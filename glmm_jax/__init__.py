@@ -16,6 +16,7 @@ from glmm_jax.engine.rules import Importance, Laplace, Quadrature
 from glmm_jax.engine.status import IntegrationWarning, Status
 from glmm_jax.fitting.auto import Auto
 from glmm_jax.formula.errors import DataError, FormulaError
+from glmm_jax.inference.archive import LoadError
 from glmm_jax.inference.comparison import compare
 from glmm_jax.inference.fit import Fit, fit
 from glmm_jax.inference.notes import FitWarning
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from glmm_jax.formula.glmm import glmm
     from glmm_jax.formula.many import FormulaFits, glmm_many
     from glmm_jax.formula.result import FormulaFit
+    from glmm_jax.formula.saving import load
     from glmm_jax.inference.bootstrap import Bootstrap
     from glmm_jax.inference.many import ManyFits, fit_many
 
@@ -37,6 +39,7 @@ _ON_FIRST_USE = {
     "fit_many": "glmm_jax.inference.many",
     "glmm": "glmm_jax.formula.glmm",
     "FormulaFit": "glmm_jax.formula.result",
+    "load": "glmm_jax.formula.saving",
 }
 
 __all__ = [
@@ -55,6 +58,7 @@ __all__ = [
     "Integral",
     "IntegrationWarning",
     "Laplace",
+    "LoadError",
     "ManyFits",
     "Mixture",
     "Model",
@@ -74,6 +78,7 @@ __all__ = [
     "glmm_many",
     "group",
     "integrate",
+    "load",
     "log_integral",
     "log_marginal",
     "log_mean_exp",

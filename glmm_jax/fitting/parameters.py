@@ -16,6 +16,7 @@ from glmm_jax.engine.bijections import (
     namespace,
     per_leaf,
     positive,
+    real,
     unit_interval,
 )
 from glmm_jax.engine.binding import is_numeric
@@ -89,6 +90,15 @@ class Parameters:
         moved = copy(self)
         moved.start = theta
         return moved
+
+    def arguments(self) -> tuple[Any, list[Bijection], list[Any]]:
+        """The start, and for each of its leaves the constraint and what is fixed: all that builds these again."""
+        leaves = list(self._leaves)
+        constraints, fixed = [real] * len(leaves), list[Any]([True] * len(leaves))
+        for leaf in self._estimated:
+            leaves[leaf.place], constraints[leaf.place] = leaf.start, leaf.bijection
+            fixed[leaf.place] = False if leaf.free.all() else ~leaf.free
+        return self._structure.unflatten(leaves), constraints, fixed
 
     def to_params(self, theta: Any) -> Any:
         """The user's pytree. Traceable; NumPy input gives NumPy output."""

@@ -15,6 +15,7 @@ from glmm_jax.inference.entries import Entries
 
 if TYPE_CHECKING:
     from glmm_jax.formula.result import FormulaFit
+    from glmm_jax.inference.fit import Fit
 
 _NEARLY_SINGULAR = 0.02  # in working units, where a typical standard deviation is one
 
@@ -58,15 +59,26 @@ class FormulaEntries(Entries):
             return self._range(entry) if np.isnan(entry.value) else correlation_axis(entry.component, *entry.effects)
         if entry.section == "family" and not self._family.absorbs_intercept:
             return self._family_axis(entry)
-        if not np.isfinite(entry.value):
-            # The fitted model is the limit in which a separating coefficient is infinite, and has no way back.
-            return (math.nan if entry.value > 0 else -math.inf, math.nan if entry.value < 0 else math.inf)
         if entry.section == "family":
             return self._threshold_axis(entry)
-        coordinates, size = np.flatnonzero(entry.gradient), np.linalg.norm(entry.gradient)
-        normal = entry.gradient[coordinates] / size
-        centre = normal @ theta[coordinates]
-        return implicit_axis(coordinates, lambda x: (normal @ x, normal), lambda t: entry.value + size * (t - centre))
+        role = "mean" if entry.section == "coef" else entry.section
+        submodel, place = self._quantities.submodels[role], self._quantities.places[role]
+        value = submodel.coefficients(theta[place])[submodel.names.index(entry.name)]
+        size = np.linalg.norm(entry.gradient)
+        normal = entry.gradient[place] / size
+        centre = normal @ theta[place]
+        return implicit_axis(place, lambda x: (normal @ x, normal), lambda t: value + size * (t - centre))
+
+    def profiled_in(self, fit: "Fit", k: int) -> "Fit":
+        """A separated model is fitted at its limit, from which there is no way back to a finite coefficient."""
+        reduced = any(submodel.separation is not None for submodel in self._quantities.submodels.values())
+        return self._unreduced if reduced and not np.isfinite(self.values[k]) else fit
+
+    @cached_property
+    def _unreduced(self) -> "Fit":
+        from glmm_jax.formula.unreduced import unreduced_fit
+
+        return unreduced_fit(*self._parts, self.estimate.settings)
 
     def _family_axis(self, entry: Quantity) -> Axis:
         quantities, theta = self._quantities, self.estimate.theta

@@ -67,8 +67,8 @@ def _matching_rows(one: "FormulaFit", other: "FormulaFit") -> np.ndarray | None:
     first, second = _observations(one), _observations(other)
     if first.shape != second.shape:
         return None
-    if all(fit.outcome.trials is not None for fit in (one, other)):
-        first, second = (np.column_stack([x, fit.outcome.trials]) for x, fit in ((first, one), (second, other)))
+    if one.outcome.trials is not None and other.outcome.trials is not None:
+        first, second = np.column_stack([first, one.outcome.trials]), np.column_stack([second, other.outcome.trials])
     same_labels = one.index.equals(other.index)
     order = np.arange(len(first))
     if not same_labels and one.index.is_unique and other.index.is_unique:

@@ -207,6 +207,11 @@ class FormulaFit(Fit):
         """A joint type II test of each term: Satterthwaite's F in a linear Gaussian model, and otherwise Wald's χ²."""
         return term_tests.anova(self, sandwich)
 
+    def _record(self) -> dict[str, Any]:
+        from glmm_jax.formula.saving import formula_record
+
+        return {"formula": formula_record(self)}
+
     def _reference(self, used: np.ndarray, sandwich: bool) -> tuple[np.ndarray, Callable[[np.ndarray], float] | None]:
         n_coef = len(self.coef)  # they are the first entries
         if sandwich or (used >= n_coef).any() or (exact := self.satterthwaite) is None:

@@ -2,7 +2,7 @@
 
 A contrast has variance v = aᵀ (XᵀV⁻¹X)⁻¹ a, and 2 v² / var(v) degrees of freedom, with var(v) by the delta method
 in the variance parameters φ. The log likelihood is quadratic in β, so differences of its gradient g are exact: with
-w = (XᵀV⁻¹X)⁻¹ a, ∂v/∂φ = g(β + w) + g(β - w) - 2 g(β). That holds for any random terms, and compiles nothing.
+w = (XᵀV⁻¹X)⁻¹ a, ∂v/∂φ = g(β + w) + g(β - w) - 2 g(β). That holds for any random terms, and REML's term cancels.
 """
 
 from typing import TYPE_CHECKING
@@ -24,7 +24,7 @@ class Satterthwaite:
         place = fit.quantities.places["mean"]
         self._embedding = np.eye(len(self._of_theta))[place]
         sizes = np.sqrt(np.diag(self._of_theta))[place]
-        with reopened(*self._parts) as (objective, peak):
+        with reopened(*self._parts, with_prior=False) as (objective, peak):
             moved = objective.many(list(peak.theta + sizes[:, None] * self._embedding), peak)
             changes = np.reshape([(peak.gradient - point.gradient)[place] for point in moved], (len(place), len(place)))
         information = changes / sizes[:, None]
@@ -38,7 +38,7 @@ class Satterthwaite:
         usable = variances > 0
         steps = (rows[usable] / np.sqrt(variances[usable, None])) @ self._working @ self._embedding  # so that v = 1
         found = np.full(len(rows), np.nan)
-        with reopened(*self._parts) as (objective, peak):
+        with reopened(*self._parts, with_prior=False) as (objective, peak):
             moved = objective.many([peak.theta + side * step for step in steps for side in (1, -1)], peak)
             changes = np.reshape([point.gradient - peak.gradient for point in moved], (-1, 2, len(peak.theta))).sum(1)
         # With known variances there is nothing left but rounding, and the test is a z test.

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
+import jax
 import numpy as np
 
 from glmm_jax.engine.rules import Laplace, Rule
@@ -112,8 +113,6 @@ def _ratio_test(statistic: float, df: int, boundaries: int) -> dict[str, object]
 
 def hand_written_obstacle(one: "Fit", other: "Fit") -> str:
     """Why two hand-written fits cannot be compared, as far as their data show."""
-    import jax
-
     if one.estimate.settings.log_prior or other.estimate.settings.log_prior:
         return "a fit with log_prior does not maximise the likelihood"
     first, second = one.data, other.data
@@ -134,7 +133,7 @@ def hand_written_nesting(small: "Fit", large: "Fit") -> Nesting:
         free and held.get(name, np.nan) in ends and np.isfinite(held[name])
         for name, _, free, ends in zip(*_facts(large), large.entries.ranges, strict=True)
     )
-    added = np.size(large.model.coordinates.start) - np.size(small.model.coordinates.start)
+    added = large.model.coordinates.size - small.model.coordinates.size
     return Nesting(True, int(max(freed, added)))
 
 

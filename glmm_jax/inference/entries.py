@@ -4,7 +4,7 @@ import difflib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -14,6 +14,9 @@ from glmm_jax.fitting.metrics import inverse_root
 from glmm_jax.fitting.restricted import slopes
 from glmm_jax.inference.axes import Axis, coordinate_axis, implicit_axis
 from glmm_jax.inference.notes import listing
+
+if TYPE_CHECKING:
+    from glmm_jax.inference.fit import Fit
 
 
 class Entries(ABC):
@@ -42,6 +45,10 @@ class Entries(ABC):
     @abstractmethod
     def axis(self, k: int) -> Axis | tuple[float, float]:
         """How to profile entry k; or its limits at every level, where the likelihood cannot be followed along it."""
+
+    def profiled_in(self, fit: "Fit", k: int) -> "Fit":
+        """The fit along whose likelihood entry k is profiled."""
+        return fit
 
     def stuck(self, theta: np.ndarray) -> list[int]:
         """The entries of θ whose gradient may vanish here although the likelihood is higher elsewhere."""

@@ -1,5 +1,6 @@
 """`fit`, and the object it returns."""
 
+import os
 import warnings
 from collections.abc import Callable, Iterator
 from functools import cached_property
@@ -17,6 +18,7 @@ from glmm_jax.fitting.auto import Auto
 from glmm_jax.fitting.estimation import Estimate, estimate
 from glmm_jax.fitting.plateaus import Flatness
 from glmm_jax.inference import (
+    archive,
     comparison,
     diagnostics,
     hypotheses,
@@ -25,6 +27,7 @@ from glmm_jax.inference import (
     notes,
     plots,
     prediction,
+    saving,
     subjects,
     summary,
 )
@@ -228,8 +231,15 @@ class Fit:
     plot_profile = plots.plot_profile
     plot_integrand = integrand_plot.plot_integrand
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the fit, with the data that it used, to a file that `gj.load` reads. It holds numbers and text only."""
+        archive.write(path, {**self._record(), "result": saving.result_record(self)})
+
     def __repr__(self) -> str:
         return str(self.summary())
+
+    def _record(self) -> dict[str, Any]:
+        return {"model": saving.model_record(self)}
 
     def _reference(self, used: np.ndarray, sandwich: bool) -> tuple[np.ndarray, Callable[[np.ndarray], float] | None]:
         """For a test of some entries: their covariance, and any rule from contrasts to F's denominator df."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from glmm_jax.engine.data import GroupedData
 from glmm_jax.engine.model import Model
-from glmm_jax.engine.rules import Laplace, Rule
+from glmm_jax.engine.rules import Laplace
 from glmm_jax.fitting.auto import Auto, Ladder
 from glmm_jax.fitting.estimation import Estimate
 from glmm_jax.fitting.objective import Objective, Point
@@ -16,16 +16,22 @@ from glmm_jax.fitting.restricted import WHOLE_SPACE, Surface, maximise_on
 from glmm_jax.inference.entries import Entries
 
 
-def compiled_rule(estimate: Estimate, rule: Rule) -> Rule:
-    """`Auto` computes Laplace's approximation in the program of its later rungs."""
-    return Ladder.first_rule if isinstance(estimate.settings.method, Auto) and isinstance(rule, Laplace) else rule
+def climbing(estimate: Estimate, data: GroupedData) -> Auto | None:
+    """The `Auto` that chose the rule, if there was a choice."""
+    method = estimate.settings.method
+    return method if isinstance(method, Auto) and not data.crossed else None
 
 
 @contextmanager
-def reopened(model: Model, data: GroupedData, estimate: Estimate) -> Iterator[tuple[Objective, Point]]:
+def reopened(
+    model: Model, data: GroupedData, estimate: Estimate, with_prior: bool = True
+) -> Iterator[tuple[Objective, Point]]:
     """The objective, and its value at the estimates. JAX is in 64-bit mode inside."""
-    with jax.enable_x64(True), Objective(model, estimate.parameters, data, estimate.settings.log_prior) as objective:
-        (peak,) = objective.from_modes(estimate.theta, compiled_rule(estimate, estimate.rule), [estimate.modes])
+    # Auto computes Laplace's approximation in the program of its later rungs.
+    rule = Ladder.first_rule if climbing(estimate, data) and isinstance(estimate.rule, Laplace) else estimate.rule
+    log_prior = estimate.settings.log_prior if with_prior else None
+    with jax.enable_x64(True), Objective(model, estimate.parameters, data, log_prior) as objective:
+        (peak,) = objective.from_modes(estimate.theta, rule, [estimate.modes])
         yield objective, peak
 
 

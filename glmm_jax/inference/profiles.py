@@ -3,10 +3,12 @@
 The signed root ζ of twice the fall from the peak is nearly linear in that value, so secants soon find a limit.
 """
 
+import itertools
 import math
 import warnings
 from collections.abc import Iterator
-from functools import partial
+from contextlib import ExitStack
+from functools import cache, partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -18,7 +20,7 @@ from glmm_jax.fitting.progress import track
 from glmm_jax.fitting.restricted import slopes
 from glmm_jax.inference.axes import Axis
 from glmm_jax.inference.entries import Entries
-from glmm_jax.inference.likelihood import highest, reopened
+from glmm_jax.inference.likelihood import climbing, highest, reopened
 from glmm_jax.inference.notes import FitWarning
 
 if TYPE_CHECKING:
@@ -49,7 +51,8 @@ class Walk:
         self._stops = [Stop(axis.position(peak.theta), 0.0, peak)]
         self._end = axis.ends[side > 0]
         self._error, self._drift = 0.1, np.zeros(len(peak.theta))
-        if entries.errors[k] > 0:
+        self.regular = entries.errors[k] > 0
+        if self.regular:
             gradient = slopes(axis.position, peak.theta)
             pull = entries.theta_covariance @ gradient
             self._error, self._drift = math.sqrt(gradient @ pull), pull / (gradient @ pull)
@@ -63,8 +66,8 @@ class Walk:
         return -min(stop.fall for stop in self._stops if math.isfinite(stop.fall))
 
     @property
-    def furthest(self) -> float:
-        return max((stop.t for stop in self._stops if math.isfinite(stop.fall)), key=lambda t: self.side * t)
+    def furthest(self) -> Stop:
+        return max((stop for stop in self._stops if math.isfinite(stop.fall)), key=lambda stop: self.side * stop.t)
 
     def visit(self, t: float) -> Stop:
         near = min(
@@ -83,10 +86,10 @@ class Walk:
         self._stops.append(stop)
         return stop
 
-    def limit(self, zeta: float, method: object) -> Stop:
+    def limit(self, zeta: float, method: Auto | None) -> Stop:
         """Where the profile reaches `zeta`. Under `Auto` the rule must hold there too: a wider SD may need more."""
         stop = self._reach(zeta, self._error * zeta)
-        if isinstance(method, Auto) and math.isfinite(stop.t + stop.fall) and stop is not self.centre:
+        if method and math.isfinite(stop.t + stop.fall) and stop is not self.centre:
             metric = DenseMetric(stop.point, self._objective)
             metric.reset(stop.point, self._shifts_only(stop))
             finer = Ladder(method, self._objective).climb(stop.point, metric)
@@ -146,14 +149,16 @@ def _walks(
     entries, troubles = fit.entries, []
     if not fit.converged:
         raise ValueError("The fit did not converge, so there is no peak from which to profile its likelihood.")
-    with reopened(fit.model, fit.data, fit.estimate) as (objective, peak):
+    with ExitStack() as stack:
+        opened = cache(lambda host: stack.enter_context(reopened(host.model, host.data, host.estimate)))
         for k in track(chosen, len(chosen), "Profiling", progress):
-            axis = entries.axis(k) if entries.free[k] else (entries.values[k], entries.values[k])
+            host = entries.profiled_in(fit, k)
+            axis = host.entries.axis(k) if entries.free[k] else (entries.values[k], entries.values[k])
             if not isinstance(axis, Axis):
                 yield k, axis
                 continue
-            walks = [Walk(objective, peak, entries, k, axis, side) for side in (-1, 1)]
-            sides = [(walk, walk.limit(zeta, fit.estimate.settings.method)) for walk in walks]
+            walks = [Walk(*opened(host), host.entries, k, axis, side) for side in (-1, 1)]
+            sides = [(walk, walk.limit(zeta, climbing(host.estimate, host.data))) for walk in walks]
             if (rise := max(walk.rise for walk in walks)) > _HIGHER:
                 troubles.append(
                     f"The profile of {entries.names[k]} rises {rise:.3g} above the fit's log likelihood, so the fit is "
@@ -184,18 +189,32 @@ def _increasing(walk: Walk) -> bool:
     return walk.axis.value(low) <= walk.axis.value(high)
 
 
+def _curve(walk: Walk, limit: Stop, points: int) -> list[Stop]:
+    """Places out to `limit`, each of which halves the longest gap left; a gap is long mainly by its change in ζ."""
+    last = limit if math.isfinite(limit.t) else walk.furthest
+    if last.fall < 1e-3 and not walk.regular and math.isinf(limit.t):
+        return []  # the estimate is at this end
+    stops, width = [walk.centre, last], abs(last.t - walk.centre.t)
+    if width < 1e-3 and last.fall < 1e-4:
+        return []
+    while len(stops) <= points:
+        gaps = [abs(b.zeta - a.zeta) + 0.5 * abs(b.t - a.t) / width for a, b in itertools.pairwise(stops)]
+        k = int(np.argmax(gaps))
+        if not math.isfinite((middle := walk.visit((stops[k].t + stops[k + 1].t) / 2)).fall):
+            break
+        stops.insert(k + 1, middle)
+    return stops[1:]
+
+
 def profile_rows(
     fit: "Fit", chosen: np.ndarray, zeta: float, points: int, progress: bool | None
 ) -> list[tuple[str, float, float, float]]:
-    """Name, value, log likelihood and ζ, at up to `points` even steps on each side of each estimate."""
+    """Name, value, log likelihood and ζ, at each estimate and `points` places on each side of it."""
     rows, top = [], fit.log_likelihood + fit.log_prior
     for k, sides in _walks(fit, chosen, zeta, progress):
         curve = [(fit.entries.values[k], top, 0.0)]
         for walk, limit in [] if isinstance(sides, tuple) else sides:
-            last, sign = limit.t if math.isfinite(limit.t) else walk.furthest, walk.side * (2 * _increasing(walk) - 1)
-            if abs(last - walk.centre.t) < 1e-3 and limit.fall < 1e-4:  # the estimate is at this end
-                continue
-            stops = [walk.visit(t) for t in np.linspace(walk.centre.t, last, points + 1)[1:].tolist()]
-            curve += [(walk.axis.value(s.t), top - s.fall, sign * s.zeta) for s in stops if math.isfinite(s.fall)]
+            sign = walk.side if _increasing(walk) else -walk.side
+            curve += [(walk.axis.value(s.t), top - s.fall, sign * s.zeta) for s in _curve(walk, limit, points)]
         rows += [(fit.entries.names[k], *row) for row in sorted(curve)]
     return rows

@@ -42,7 +42,7 @@ def _independent_subjects(fit: "Fit", purpose: str) -> tuple[GroupedData, Estima
 def _scores(fit: "Fit", data: GroupedData, estimate: Estimate) -> np.ndarray:
     """Each subject's gradient in θ, with an even share of that of a prior or of REML's term, so that they sum to 0."""
     errors = np.sqrt(np.diag(fit.entries.theta_covariance))
-    with reopened(fit.model, data, estimate) as (objective, peak):
+    with reopened(fit.model, data, estimate, with_prior=False) as (objective, peak):
         weights = objective.weights
         if peak.score_products is not None:
             scores = peak.per_subject("derivative").astype(float)
@@ -80,7 +80,9 @@ def influence(fit: "Fit", parameters: Names, refit: int, progress: bool | None) 
     largest = np.argsort(-distances(), kind="stable")[: None if refit is True else refit]
     refitted = np.isin(np.arange(len(weights)), largest) & (weights > 0)
     for subject in track(np.flatnonzero(refitted), int(refitted.sum()), "Leaving subjects out", progress):
-        changes[subject] = (entries.values - _values_without(fit, data, estimate, subject))[chosen]
+        without = _values_without(fit, data, estimate, subject)
+        with np.errstate(invalid="ignore"):  # an infinite estimate may stay so
+            changes[subject] = (entries.values - without)[chosen]
     columns = {"cooks_distance": distances(), "refitted": refitted}
     columns |= {entries.names[k]: column for k, column in zip(chosen, changes.T, strict=True)}
     return table(columns, labels)
