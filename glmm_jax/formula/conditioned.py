@@ -1,8 +1,8 @@
 """What observed rows say about the effects: their modes, how these follow θ, and the normal spread around them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -26,17 +26,12 @@ def _derivatives(family: Family, rows: tuple[dict[str, Any], dict[str, Any]], sh
     return jax.vmap(one)(*rows)
 
 
-class _Solution(NamedTuple):
-    curvature: sparse.csr_array
-    inverse: Inverse
-    mode_slopes: np.ndarray
-
-
 class Conditioned:
     """The effects u of the groups `levels`, given the responses of `observed`. All of them form one long vector."""
 
     def __init__(self, linear: Linear, modes: Effects, levels: dict[str, pd.Index], observed: Sequence[Rows]) -> None:
         self.linear, self.modes, self.levels, self._observed = linear, modes, levels, observed
+        self._roles = list(dict.fromkeys(part.role for part in linear.parts))
         self._order = sorted(modes, key=lambda name: -len(modes[name]))  # a nested factor comes before its parent
         ends = np.cumsum([0, *(modes[name].size for name in self._order)])
         self._starts, self._size = dict(zip(self._order, ends.tolist(), strict=False)), int(ends[-1])
@@ -49,13 +44,13 @@ class Conditioned:
         }
 
     def normal_draw(self, rng: np.random.Generator) -> Effects:
-        draw = self._solution.inverse.colour(rng.normal(size=self._size)) if self.modes else np.zeros(0)
+        draw = self._inverse.colour(rng.normal(size=self._size)) if self.modes else np.zeros(0)
         return {name: u + self._of(name, draw) for name, u in self.modes.items()}
 
     def given_others(self, group: str) -> Inverse:
         """The covariance of one factor's effects when those of the others are known."""
         own = slice(self._starts[group], self._starts[group] + self.modes[group].size)
-        return Inverse(self._solution.curvature[own, own], [self.modes[group].shape])
+        return Inverse(self._curvature[own, own], [self.modes[group].shape])
 
     def modes_table(self, group: str, codes: Any = slice(None)) -> pd.DataFrame:
         names, factor = self.linear.user_effects(group)
@@ -64,9 +59,7 @@ class Conditioned:
     def deviations_table(self, group: str, codes: Any = slice(None)) -> pd.DataFrame:
         names, factor = self.linear.user_effects(group)
         places = self._of(group, np.arange(self._size))[codes]
-        variances = [
-            self._solution.inverse.variances(self._sparse(np.tile(row, (len(places), 1)), places)) for row in factor
-        ]
+        variances = [self._inverse.variances(self._sparse(np.tile(row, (len(places), 1)), places)) for row in factor]
         return pd.DataFrame(np.sqrt(variances).T, self.levels[group][codes], names)
 
     def uncertainty(self, rows: Rows, slopes: dict[str, np.ndarray]) -> tuple[Any, np.ndarray]:
@@ -79,9 +72,8 @@ class Conditioned:
                 unseen = rows.codes[part.group] >= len(self.modes[part.group])
                 if unseen.any():
                     variance += unseen * slopes[part.role] ** 2 * (self.linear.loadings(rows, part) ** 2).sum(1)
-        _, inverse, mode_slopes = self._solution
         loadings = self._loadings(rows, slopes)
-        return loadings @ mode_slopes, variance + inverse.variances(loadings)
+        return loadings @ self._mode_slopes, variance + self._inverse.variances(loadings)
 
     def _of(self, group: str, vector: np.ndarray) -> np.ndarray:
         """A view of one factor's part, `(levels, q, ...)`."""
@@ -103,24 +95,40 @@ class Conditioned:
                 places.append(first[:, None] + np.arange(part.span.start, part.span.stop))
         return self._sparse(np.hstack(values), np.hstack(places))
 
-    @cached_property
-    def _solution(self) -> _Solution:
-        """H, H⁻¹, and du/dθ = H⁻¹ ∂s/∂θ, because the score s = Σ Aᵀ g - u stays zero at the modes."""
-        linear, curvature = self.linear, sparse.eye_array(self._size, format="csr")
-        change = np.zeros((self._size, len(linear.theta)))
+    def _scores(self) -> Iterator[tuple[Any, ...]]:
+        """Some observed rows at a time, with `_derivatives` at the modes."""
+        linear = self.linear
         for rows in (chunk for whole in self._observed for chunk in whole.chunks(len(linear.theta), 2**18)):
-            etas, jacobians = linear.predictors(rows, self.modes), linear.jacobians(rows, self.modes)
-            score, second = rowwise(_derivatives, linear.family, (etas, rows.columns), linear.shape)
-            for role in {part.role for part in linear.parts}:
-                transposed, (in_etas, in_shape) = self._loadings(rows, {role: 1.0}).T, second[role]
-                curvature -= transposed @ self._loadings(rows, in_etas)
-                moved: Any = sum(in_etas[other][:, None] * jacobians[other] for other in etas)
+            etas = linear.predictors(rows, self.modes)
+            yield rows, *rowwise(_derivatives, linear.family, (etas, rows.columns), linear.shape)
+
+    @cached_property
+    def _curvature(self) -> sparse.csr_array:
+        """H = I - Aᵀ (∂g/∂η) A, where the predictors η have the loadings A and the rows have the scores g."""
+        curvature = sparse.eye_array(self._size, format="csr")
+        for rows, _, second in self._scores():
+            for role in self._roles:
+                curvature -= self._loadings(rows, {role: 1.0}).T @ self._loadings(rows, second[role][0])
+        return curvature.tocsr()
+
+    @cached_property
+    def _inverse(self) -> Inverse:
+        return Inverse(self._curvature, [self.modes[name].shape for name in self._order])
+
+    @cached_property
+    def _mode_slopes(self) -> np.ndarray:
+        """du/dθ = H⁻¹ ∂s/∂θ, because s = Aᵀ g - u stays zero at the modes."""
+        linear, change = self.linear, np.zeros((self._size, len(self.linear.theta)))
+        for rows, score, second in self._scores():
+            jacobians = linear.jacobians(rows, self.modes)
+            for role in self._roles:
+                in_etas, in_shape = second[role]
+                moved: Any = sum(in_etas[other][:, None] * jacobian for other, jacobian in jacobians.items())
                 moved[:, linear.places["shape"]] += in_shape
-                change += transposed @ moved
+                change += self._loadings(rows, {role: 1.0}).T @ moved
             for part in linear.parts:
                 codes, levels = rows.codes[part.group], len(self.modes[part.group])
                 sums = np.array([np.bincount(codes, z * score[part.role], levels) for z in rows.random[part.number].T])
                 own = self._of(part.group, change)[:, part.span]
                 own[..., part.coordinates] += np.tensordot(sums, part.slopes, (0, 0))
-        inverse = Inverse(curvature.tocsr(), [self.modes[name].shape for name in self._order])
-        return _Solution(curvature.tocsr(), inverse, inverse.solve(change))
+        return self._inverse.solve(change)

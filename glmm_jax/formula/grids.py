@@ -92,7 +92,10 @@ class Grid:
         values = _product(crossed, MAX_COMBINATIONS)
         counts: np.ndarray = np.ones(1)
         size, examples = math.prod(map(len, crossed.values())), np.zeros(1, int)
-        if observed:
+        if observed and weights == "rows":
+            examples = np.arange(len(self._table[observed[0]]))
+            counts = np.ones(len(examples)) if self._counts is None else self._counts
+        elif observed:
             numbered = [as_factor(self._table[name]) for name in observed]
             codes = interaction([Factor(f.codes, pd.RangeIndex(len(f.levels))) for f in numbered], observed).codes
             counts, examples = np.bincount(codes, self._counts), np.empty(codes.max() + 1, int)

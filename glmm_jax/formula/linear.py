@@ -1,12 +1,13 @@
 """A fit's linear predictors on any rows, and their derivatives in the working parameters θ."""
 
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
+from glmm_jax.families import Covariance
 from glmm_jax.formula.components import slopes
 from glmm_jax.formula.model import effect_spans
 from glmm_jax.formula.rows import Rows
@@ -28,7 +29,14 @@ class RandomPart:
     span: slice
     factor: np.ndarray
     coordinates: np.ndarray  # its entries of θ
-    slopes: np.ndarray  # the derivatives of `factor` in them, on the last axis
+    theta: np.ndarray  # and their values
+    structure: Covariance
+    transform: np.ndarray  # from the working effects to the user's
+
+    @cached_property
+    def slopes(self) -> np.ndarray:
+        """The derivatives of `factor` in its coordinates, on the last axis."""
+        return np.einsum("ik,kjt->ijt", self.transform, slopes(self.structure.factor, self.theta))
 
 
 class Linear:
@@ -45,8 +53,8 @@ class Linear:
         for k, (component, span) in enumerate(zip(fit.quantities.components, spans, strict=True)):
             effects, role, place = component.effects, component.role, component.coordinates
             transform, group = fit.submodels[role].unit * effects.basis.transform, effects.term.group
-            changes = np.einsum("ik,kjt->ijt", transform, slopes(effects.structure.factor, self.theta[place]))
-            self.parts.append(RandomPart(k, role, group, component.names, span, component.factor, place, changes))
+            working = place, self.theta[place], effects.structure, transform
+            self.parts.append(RandomPart(k, role, group, component.names, span, component.factor, *working))
             self.sizes[group] = max(self.sizes[group], span.stop)
 
     def user_effects(self, group: str) -> tuple[list[str], np.ndarray]:

@@ -69,7 +69,7 @@ class _Means:
             values = self.target(self.at)
             self.estimate, gradient, at_limit = values.estimate, values.gradient, values.at_limit
             self.follows = values.follows
-        warn_if_open(self.estimate[:, 0], grid.index, 4)
+        warn_if_open(np.isnan(self.estimate[:, 0]), grid.index, 4)
         self.gradient = np.where((at_limit | np.isnan(self.estimate[:, 0]))[:, None, None], np.nan, gradient)
 
     def errors(self, gradient: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pandas as pd
 
+from glmm_jax.engine.data import take
 from glmm_jax.engine.grouping import group
 from glmm_jax.engine.marginal import integrate
 from glmm_jax.engine.model import Model
@@ -45,7 +46,7 @@ def _condition(fit: "FormulaFit", frame: Any) -> tuple[Conditioned, dict[str, np
     free = {name: (len(groups) == 1) | (rows.codes[name] >= len(fitted.levels[name])) for name in groups}
     if not (free := {name: mask for name, mask in free.items() if mask.any()}):
         raise DataError(f"The fit already knows every group of {listing(groups)} in these rows. Label new groups anew.")
-    if (open_ := np.any([np.isnan(sides) for sides in rows.sides.values()], axis=0)).any():
+    if (open_ := rows.undetermined()).any():
         raise DataError(f"The fit does not determine the mean of row {rows.index[rows.positions[open_.argmax()]]!r}.")
     learnt = {name: np.unique(rows.codes[name][mask]) for name, mask in free.items()}
     modes = {name: u.copy() for name, u in fit.conditioned.effects_of(rows).items()}
@@ -81,8 +82,18 @@ def _search(linear: Linear, rows: Rows, held: Effects, free: dict[str, np.ndarra
         by_factor(dict.fromkeys(free, lambda shape, u: -0.5 * (u**2).sum())),
         by_factor({name: np.zeros(linear.sizes[name]) for name in free}),
     )
-    labels = by_factor({name: np.where(mask, rows.codes[name], -1) for name, mask in free.items()})
+    # The engine wants factors that differ and have two levels. Spare rows that load on nothing see to that.
+    spare = np.arange(len(free) + 1 if len(free) > 1 else 0)
+    finest_first = sorted(free, key=lambda name: -len(held[name]))
+    labels = {
+        name: np.append(np.where(free[name], rows.codes[name], -1), -2 - np.maximum(spare, k))
+        for k, name in enumerate(finest_first)
+    }
+    entries = {
+        "row": take(linear.predictors(rows, held) | rows.columns, np.arange(len(rows) + len(spare))),
+        "loadings": {key: np.pad(x, [(0, len(spare)), (0, 0)]) for key, x in loadings.items()},
+    }
     with jax.enable_x64(True):
-        data = group({"row": linear.predictors(rows, held) | rows.columns, "loadings": loadings}, labels)
+        data = group(entries, by_factor(labels))
         found = integrate(model, linear.shape, data)
     return {name: np.asarray(u) for name, u in named(found.mode).items()}

@@ -41,8 +41,8 @@ def kinds_of(fit: "FormulaFit", effects: Any) -> dict[str, str]:
     return dict(effects)
 
 
-def warn_if_open(estimates: np.ndarray, index: pd.Index, stacklevel: int) -> None:
-    if (undetermined := np.isnan(estimates)).any():
+def warn_if_open(undetermined: np.ndarray, index: pd.Index, stacklevel: int) -> None:
+    if undetermined.any():
         warnings.warn(
             f"The data do not determine the prediction for {count_rows(int(undetermined.sum()))}, which are NaN: "
             f"{listing(index[undetermined][:6].tolist())}. They need a coefficient that is aliased or has no estimate, "
@@ -108,7 +108,7 @@ def predict(
         parts.append(np.stack(columns_found, 1))
     found = np.concatenate(parts)
     if rows.sides:
-        warn_if_open(found[:, 0, 0], rows.index[rows.positions], 3)
+        warn_if_open(np.isnan(found[:, 0, 0]), rows.index[rows.positions], 3)
         found[np.isnan(found[:, 0, 0])] = np.nan
     return _table(fit, rows.spread(found), rows.index, scale)
 

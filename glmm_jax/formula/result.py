@@ -14,6 +14,7 @@ from glmm_jax.formula import conditional, curves, explained, means, nesting, new
 from glmm_jax.formula.conditioned import Conditioned
 from glmm_jax.formula.design import Design
 from glmm_jax.formula.entries import FormulaEntries
+from glmm_jax.formula.errors import DataError
 from glmm_jax.formula.linear import Linear
 from glmm_jax.formula.model import is_linear
 from glmm_jax.formula.outcome import Outcome
@@ -176,7 +177,10 @@ class FormulaFit(Fit):
             return simulate(self.responses, n, seed, effects, progress)
         groups = [] if effects == "zero" else list(self.design.groups)
         rows = new_rows(self, frame, terms=groups, labels=groups, columns=("trials", "precision"))
-        return simulate(FormulaResponses(self, rows), n, seed, effects, progress)
+        prediction.warn_if_open(undetermined := rows.undetermined(), rows.index[rows.positions], 3)
+        if undetermined.all():
+            raise DataError("The data do not determine the mean of any of these rows.")
+        return simulate(FormulaResponses(self, rows.take(~undetermined)), n, seed, effects, progress)
 
     def _replicates(self, n: int, rng: np.random.Generator) -> Iterator[Any]:
         from glmm_jax.formula.replicates import replicates

@@ -58,6 +58,11 @@ class Rows:
     def with_labels_of(self, groups: Collection[str]) -> "Rows":
         return replace(self, codes={k: self.codes[k] for k in groups}, levels={k: self.levels[k] for k in groups})
 
+    def undetermined(self) -> np.ndarray:
+        """The rows with a predictor that the data leave open, and no infinite one to settle the response."""
+        sides = np.reshape(list(self.sides.values()), (-1, len(self)))
+        return np.asarray(np.isnan(sides).any(0) & ~np.isinf(sides).any(0))
+
     def spread(self, values: np.ndarray) -> np.ndarray:
         """One entry for each label, with NaN in the rows that miss a value."""
         if len(self) == len(self.index):

@@ -99,7 +99,7 @@ def _along(responses: Responses, against: Any) -> tuple["pd.Series", Any]:
         return pd.Series(means).rank(pct=True), "Rank of the predicted mean"
     if isinstance(against, str):
         return pd.Series(responses.column(against)), against
-    if isinstance(against, pd.Series) and not against.index.equals(responses.index):
+    if isinstance(against, pd.Series) and against.index.is_unique:
         against = against.reindex(responses.index)
     if np.shape(against) != (len(responses.index),) or (column := pd.Series(against)).isna().any():
         raise ValueError(f"against must be a column's name, or a value for each of the {len(responses.index):,} rows.")

@@ -41,6 +41,12 @@ def test_crossed_factors():
     found = fit.effects_for(new_plate)
     assert list(found) == ["plate"]
     assert found["plate"]["estimate"].loc["new"].item() == pytest.approx(fit.random_effects["plate"].iloc[0].item())
+    # One observation of a new plate and a new sample: each takes its variance's share of the residual.
+    both = fit.effects_for({"diameter": [30.0], "plate": ["new"], "sample": ["new"]})
+    spread = fit.params["sd"]["Intercept | plate"] ** 2, fit.params["sd"]["Intercept | sample"] ** 2
+    share = spread[0] / (sum(spread) + fit.family_params["sigma"] ** 2)
+    expected = [share * (30 - fit.coef.item()), (spread[0] * (1 - share)) ** 0.5]
+    assert both["plate"].loc["new"].tolist() == pytest.approx(expected)
     with pytest.raises(gj.DataError, match="already knows"):
         fit.effects_for(frame[:6])
 

@@ -196,6 +196,8 @@ def test_offsets_aliasing_and_separation():
     with pytest.warns(gj.FitWarning, match="do not determine"):
         assert fit.predict(frame.assign(a="q", c="k")).isna().equals(frame.b == "v")
     with pytest.warns(gj.FitWarning, match="do not determine"):
+        assert fit.simulate(1, 0, frame=frame.assign(a="q", c="k"))[0].isna().equals(frame.b == "v")
+    with pytest.warns(gj.FitWarning, match="do not determine"):
         assert fit.marginal_means(["a", "b"], at={"c": "k"})["estimate"].isna().tolist() == [False, False, False, True]
 
 
