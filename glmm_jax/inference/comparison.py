@@ -87,7 +87,7 @@ def compare(
                     )
                 boundaries = found.boundaries if boundary is None else max(found.boundaries, 1) * bool(boundary)
                 test = _ratio_test(2 * (value - before), df, boundaries)
-        rows.append({**row, **test, "method": str(rule)})
+        rows.append({**row, **test, "method": "exact" if getattr(fit, "exact", False) else str(rule)})
         before = value
     return table(rows, [name for name, _ in ordered], "model")
 

@@ -54,7 +54,8 @@ def highest(
         point = ascend_from(near.theta)
     if point is not None and np.isfinite(point.value) and (stuck := entries.stuck(point.theta)):
         fresh = point.theta.copy()
-        fresh[stuck] = entries.estimate.parameters.start[stuck]
+        start = entries.estimate.parameters.start[stuck]
+        fresh[stuck] = np.where(np.abs(start - fresh[stuck]) < 3, np.clip(start, -1, 1), start)  # it may be flat too
         if (other := ascend_from(fresh)) is not None and other.value > point.value:
             return other
     return point

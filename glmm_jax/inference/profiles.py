@@ -16,6 +16,7 @@ import numpy as np
 from glmm_jax.fitting.auto import Auto, Ladder
 from glmm_jax.fitting.metrics import DenseMetric
 from glmm_jax.fitting.objective import Objective, Point
+from glmm_jax.fitting.plateaus import Flatness
 from glmm_jax.fitting.progress import track
 from glmm_jax.fitting.restricted import slopes
 from glmm_jax.inference.axes import Axis
@@ -50,12 +51,16 @@ class Walk:
         self._start = entries.estimate.parameters.start
         self._stops = [Stop(axis.position(peak.theta), 0.0, peak)]
         self._end = axis.ends[side > 0]
-        self._error, self._drift = 0.1, np.zeros(len(peak.theta))
-        self.regular = entries.errors[k] > 0
+        self.regular, t = entries.errors[k] > 0, self.centre.t
+        gradient = slopes(axis.position, peak.theta)
+        # Without a standard error, stride as suits a logarithm, unless t is too large to be one.
+        self._error, self._drift = 0.1 * (abs(t) if abs(t) > 50 else 1), np.zeros(len(peak.theta))
         if self.regular:
-            gradient = slopes(axis.position, peak.theta)
             pull = entries.theta_covariance @ gradient
             self._error, self._drift = math.sqrt(gradient @ pull), pull / (gradient @ pull)
+        # The fit has seen the likelihood rise to its limit this way, and further out there may be only rounding.
+        own = [entries.estimate.flat.get(j) for j in np.flatnonzero(gradient).tolist()]
+        self._running_off = own == [Flatness.BOUNDARY] and side * t > 3 and math.isinf(self._end)
 
     @property
     def centre(self) -> Stop:
@@ -69,8 +74,8 @@ class Walk:
     def furthest(self) -> Stop:
         return max((stop for stop in self._stops if math.isfinite(stop.fall)), key=lambda stop: self.side * stop.t)
 
-    def visit(self, t: float) -> Stop:
-        near = min(
+    def visit(self, t: float, near: Stop | None = None) -> Stop:
+        near = near or min(
             (stop for stop in self._stops if math.isfinite(stop.fall)),
             # Come from inside: on the way out the other parameters may have settled on an edge.
             key=lambda stop: abs(stop.t - t) * (4 if self.side * (stop.t - t) > 0 else 1),
@@ -110,7 +115,7 @@ class Walk:
         outside: Stop | None = None
         tolerance = 1e-2 if self._objective.data.dtype == np.float32 else 2e-4
         for _ in range(_MAX_STEPS):
-            if outside is None and (inside.t == self._end or self._levelled_off(before, inside)):
+            if outside is None and (inside.t == self._end or self._running_off or self._levelled_off(before, inside)):
                 return inside._replace(t=self._end)
             t = _secant(before, latest, zeta)
             if outside is None:
@@ -119,7 +124,11 @@ class Walk:
                 t = inside.t + self.side * (min(further, 2 * gone) if further > 0 else 2 * gone or stride)
                 t = float(np.clip(t, *self.axis.ends))
             elif abs(outside.t - inside.t) < 1e-6 * abs(outside.t - self.centre.t):
-                return inside._replace(t=math.nan) if outside.fall == math.inf else inside
+                # A jump: unless the search out there had gone astray, the range or the likelihood ends here.
+                if not (latest := self.visit(outside.t, inside)).zeta < zeta:
+                    return inside._replace(t=math.nan) if outside.fall == math.inf else inside
+                inside, outside, before = latest, None, self.centre
+                continue
             elif not (t - inside.t) * (outside.t - t) > 0 or abs(latest.zeta - zeta) > 0.7 * abs(before.zeta - zeta):
                 t = (inside.t + outside.t) / 2
             before, latest = latest, self.visit(t)
@@ -129,10 +138,10 @@ class Walk:
         return inside._replace(t=math.nan)
 
     def _levelled_off(self, before: Stop, last: Stop) -> bool:
-        """Whether the profile has become a plateau, beyond the start, on the way to an infinite end."""
+        """Whether the profile has become a plateau, beyond the start and 0, on the way to an infinite end."""
         if math.isfinite(self._end) or len(self._stops) < 5:
             return False
-        past_start = self.side * (before.t - self.axis.position(self._start)) > 0
+        past_start = self.side * before.t > max(self.side * self.axis.position(self._start), 0)
         long_stride = abs(last.t - before.t) > 0.5 * abs(before.t - self.centre.t)
         return past_start and long_stride and abs(last.fall - before.fall) < 1e-3
 

@@ -157,12 +157,13 @@ def test_ordinal_thresholds_have_the_limits_of_their_proportions():
         assert_allclose(values[0] - values[1:], FALL, atol=1e-3)
 
 
-def test_a_positive_parameter_on_its_boundary_is_profiled_from_zero():
+@pytest.mark.parametrize("sd", [1.0, 1e-6])
+def test_a_positive_parameter_on_its_boundary_is_profiled_from_zero(sd):
     frame = example("dyestuff2")
     normal = jax.scipy.stats.norm.logpdf
     model = gj.Model(lambda p, b, y: normal(y, p["mean"] + b, p["sigma"]), lambda p, b: normal(b, 0, p["sd"]), 0.0)
     with pytest.warns(gj.FitWarning, match="boundary"):
-        start, positive = {"mean": 5.0, "sd": 1.0, "sigma": 3.0}, {"sd": gj.positive, "sigma": gj.positive}
+        start, positive = {"mean": 5.0, "sd": sd, "sigma": 3.0}, {"sd": gj.positive, "sigma": gj.positive}
         fit = gj.fit(model, start, gj.group(frame.Yield, frame.Batch), gj.Laplace(), constraints=positive)
     assert_allclose(limits(fit), limits(fits.dyestuff()), rtol=3e-4)
 
