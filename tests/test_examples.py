@@ -1,6 +1,7 @@
 """Each example runs as a new user would run it, and gives the right numbers."""
 
 import runpy
+import shutil
 from contextlib import chdir, contextmanager
 from pathlib import Path
 
@@ -56,6 +57,20 @@ def test_toenail(run):
     assert abs(sampled.log_likelihood + 625.3975) < 4 * sampled.integration_error < 0.2
     assert sampled.params["sd"] == pytest.approx(4.007, abs=0.02)
     assert str(fits["auto"].summary()) in printed
+
+
+def test_salamanders(run):
+    variables, printed = run
+    assert sorted(path.suffix for path in variables["folder"].iterdir()) == [".fit", ".png"]
+    shutil.rmtree(variables["folder"])
+    assert (variables["checks"]["p_value"] < 0.05).tolist() == [True, True, False]
+    # glmmTMB's nbinom2 fit, by Laplace: the rate ratio and its Wald interval.
+    assert variables["ratio"].iloc[0][["estimate", "lower", "upper"]].tolist() == pytest.approx(
+        [9.615, 5.513, 16.77], 3e-3
+    )
+    unmined, mined = variables["surveys"]["estimate"]
+    assert unmined / mined == pytest.approx(9.615, 3e-3)
+    assert str(variables["fit"].summary()) in printed
 
 
 def test_theoph(run):
