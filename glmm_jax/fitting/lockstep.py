@@ -70,7 +70,10 @@ class Lockstep:
             if not going.any():
                 return
             which, theta, gradient, value = which[going], theta[going], gradient[going], value[going]
-            step = step[going] * (length[which] / np.maximum(np.abs(step / reach)[going].max(1), 1))[:, None]
+            # A scale that leapt over zero would end at the mirror image of its maximum.
+            step, reach = step[going], reach[going]
+            reach = np.where((step * theta < 0) & (np.abs(theta) > 0.3), 0.8 * np.abs(theta), reach)
+            step *= (length[which] / np.maximum(np.abs(step / reach).max(1), 1))[:, None]
             trial = self.stack(which, theta + step, rule, points.subjects.mode[which])
             slope, gain = (step * gradient).sum(1), trial.value - value
             # Where rounding hides the gain, a slope that has fallen shows it.
@@ -154,7 +157,8 @@ class Lockstep:
         products, curvature = self._from_scores(new, which), (s * y).sum(1)
         agreement = curvature / np.einsum("ri,rij,rj->r", s, products, s)
         renew = (gain > 0.5) & (agreement > 0.02) & (agreement < 50)
-        old = np.where(renew[:, None, None], agreement[:, None, None] * products, self.information[which])
+        products *= np.where(gain > 5, agreement, 1)[:, None, None]  # nearer in, one step misjudges their scale
+        old = np.where(renew[:, None, None], products, self.information[which])
         predicted = np.einsum("rij,rj->ri", old, s)
         expected = (s * predicted).sum(1)
         # Powell's damping: where log L is flat or curves upward, the next step is longer, and B stays definite.

@@ -22,7 +22,7 @@ from glmm_jax.fitting.plateaus import Flatness, largest_plain_errors
 from glmm_jax.fitting.replay import Checks
 from glmm_jax.fitting.stack import Layout, Stack, Task
 
-_MAX_CHUNK = 128  # responses
+_MAX_CHUNK = 256  # responses
 _CHUNK_NUMBERS = 2**22  # responses times rows times parameters squared, which bounds a chunk's memory
 _TOLERANCE = 1e-8  # of the Newton decrement; a last step with the measured curvature then squares what is left
 _MAX_ROUNDS = 4

@@ -73,7 +73,7 @@ class Stack:
     def __init__(self, layout: Layout, tasks: Sequence[Task]) -> None:
         self.objective, self._layout = layout.objective, layout
         self._shift, self._matrix = np.array([task.shift for task in tasks]), np.array([task.matrix for task in tasks])
-        self.free = self._matrix.any(1)
+        self.free: np.ndarray = np.count_nonzero(self._matrix, axis=1) > 0
         self.evaluations = np.zeros(len(tasks), int)
         columns = {name: np.array([task.columns[name] for task in tasks]) for name in tasks[0].columns}
         self._fixed = [self._precompute(cut, columns, len(tasks)) for cut in layout.cuts]

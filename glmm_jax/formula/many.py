@@ -12,6 +12,7 @@ from glmm_jax.engine.rules import Rule
 from glmm_jax.families import Family, Link, get_family
 from glmm_jax.fitting.auto import Auto
 from glmm_jax.fitting.progress import track
+from glmm_jax.formula.aliasing import aliased_columns
 from glmm_jax.formula.design import Design
 from glmm_jax.formula.errors import DataError, FormulaError
 from glmm_jax.formula.evaluation import Functions
@@ -25,6 +26,7 @@ from glmm_jax.formula.terms import parse_formula
 from glmm_jax.formula.weights import named_weights
 from glmm_jax.inference.columns import ResponseColumns
 from glmm_jax.inference.many import ManyFits, warn_of_trouble
+from glmm_jax.inference.many_tests import ratio_tests
 from glmm_jax.inference.records import Record
 
 
@@ -51,9 +53,11 @@ class FormulaFits(ManyFits):
     dispersion_coef, dispersion_coef_se = _section("params", "dispersion"), _section("standard_errors", "dispersion")
     family_params, family_params_se = _section("params", "family"), _section("standard_errors", "family")
 
-    def __init__(self, records: Iterable[Record], labels: pd.Index, design: Design) -> None:
+    def __init__(self, records: Iterable[Record], labels: pd.Index, design: Design, options: dict[str, Any]) -> None:
+        """`options` are all that a likelihood ratio test needs two sets of fits to share."""
         super().__init__(records, labels)
         self._design, self.design_notes, self.singular = design, list(design.notes), self._series("singular")
+        self._options = options
         if not self.parameter_names:
             self.parameter_names = [f"coef.{name}" for name in design.predictors["mean"].fixed.names]
 
@@ -62,11 +66,32 @@ class FormulaFits(ManyFits):
         """The standard deviations and correlations of the random effects, named as in `params`."""
         return self.params[[name for name in self.parameter_names if name.startswith(("sd.", "correlation."))]]
 
-    def _restrictions(self, contrast: Any) -> Any:
-        """The name of a term stands for all its coefficients."""
-        if isinstance(contrast, list | tuple):
-            return [each for part in contrast for each in self._coefficients_of(part)]
-        return self._coefficients_of(contrast) if isinstance(contrast, str) else contrast
+    def test(self, contrast: Any, value: Any = 0.0) -> pd.DataFrame:
+        """As `ManyFits.test`, where the name of a term stands for all its coefficients.
+
+        Given the fits of a formula with fewer fixed effects to the same responses, it makes likelihood ratio tests,
+        which also hold where a coefficient is infinite.
+        """
+        if isinstance(contrast, FormulaFits):
+            if reason := self._obstacle(contrast) or ("such a test takes no value" if np.any(value) else ""):
+                raise ValueError(f"These fits cannot be tested against the others: {reason}.")
+            return ratio_tests(contrast._records, self._records, self.index)
+        if isinstance(contrast, str | list | tuple):
+            parts = [contrast] if isinstance(contrast, str) else contrast
+            contrast = [each for part in parts for each in self._coefficients_of(part)]
+        return super().test(contrast, value)
+
+    def _obstacle(self, small: "FormulaFits") -> str:
+        own, other = (fits._design.predictors["mean"].fixed.matrix for fits in (self, small))
+        if not (self.index.equals(small.index) and self._design.index.equals(small._design.index)):
+            return "they have different responses or rows"
+        if self._options["reml"] or small._options["reml"]:
+            return "REML likelihoods with different fixed effects are not comparable. Fit both with reml=False"
+        if differing := [name for name, option in self._options.items() if option != small._options[name]]:
+            return f"they must differ in their fixed effects alone, but differ in {', '.join(differing)}"
+        if other.shape[1] >= own.shape[1] or not aliased_columns(np.hstack([own, other]))[own.shape[1] :].all():
+            return "the others' fixed effects must be a special case of these. Write large.test(small)"
+        return ""
 
     def _coefficients_of(self, term: Any) -> list[Any]:
         columns = self._design.predictors["mean"].fixed
@@ -130,7 +155,11 @@ def glmm_many(
     design, full_family = read(np.zeros(len(shared)))
     started = map(partial(_started, design, full_family, whitened_predictors(design), read), source, source.labels)
     records = fit_responses(design, started, method, bool(reml), max_steps)
-    fits = FormulaFits(track(records, len(source), "Fitting", progress), source.labels, design)
+    parsed = parse_formula(formula)
+    facts: dict[str, Any] = columns | {"family": (full_family.name, full_family.link.name), "reml": reml}
+    facts |= {"zero_inflation": zero_inflation, "dispersion": dispersion, "offsets": set(parsed.offsets)}
+    facts |= {"random effects": _random_terms(design), "method": "auto" if isinstance(method, Auto) else method}
+    fits = FormulaFits(track(records, len(source), "Fitting", progress), source.labels, design, facts)
     if (fits.status == "invalid").all():
         raise DataError(f"No response suits the model. {fits.notes.iloc[0]}")
     warn_of_trouble(fits)
@@ -151,6 +180,10 @@ def _started(
         return start(own, read_outcome(replace(own, response=response), family), common if own is design else None)
     except DataError as error:
         return Record("invalid", str(error))
+
+
+def _random_terms(design: Design) -> set[Any]:
+    return {(term.group, term.covariance, frozenset(term.columns.names)) for term in design.predictors["mean"].random}
 
 
 def _columns(design: Design) -> list[str]:

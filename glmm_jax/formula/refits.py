@@ -6,6 +6,7 @@ would give it, through an affine map to that model's.
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import cache, partial
 from itertools import chain
 from typing import NamedTuple
 
@@ -17,11 +18,14 @@ from glmm_jax.fitting.auto import Auto
 from glmm_jax.fitting.estimation import Estimate, Settings
 from glmm_jax.fitting.lockstep import Runaway
 from glmm_jax.fitting.many import Batcher, in_chunks
+from glmm_jax.fitting.objective import Objective
 from glmm_jax.fitting.parameters import Parameters
 from glmm_jax.fitting.stack import Task
 from glmm_jax.formula import report
 from glmm_jax.formula.design import Design
+from glmm_jax.formula.errors import FormulaError
 from glmm_jax.formula.glmm import choose_method, fit_design
+from glmm_jax.formula.many_satterthwaite import SharedSatterthwaite
 from glmm_jax.formula.model import build_data, build_model, is_linear, restarts, start_params
 from glmm_jax.formula.outcome import Outcome
 from glmm_jax.formula.quantities import State
@@ -48,6 +52,8 @@ def start(design: Design, outcome: Outcome, common: dict[str, Submodel] | None) 
         return Record("constant", "The response is at one end of its range in every row, so nothing can be estimated.")
     try:
         return Started(design, outcome, *start_submodels(design, outcome, build_submodels(design, outcome, common)))
+    except FormulaError:
+        raise
     except ValueError as error:
         return Record("failed" if np.ptp(outcome.y) else "constant", str(error))
 
@@ -69,9 +75,11 @@ class _Refitter:
     def __init__(self, design: Design, example: Started, method: Rule | Auto, reml: bool, max_steps: int) -> None:
         self._design, self._reml, self._max_steps = design, reml, max_steps
         family, trials = example.outcome.family, design.weights.get("trials", example.outcome.trials)
-        blank = Outcome(family, np.zeros(len(design.index)), trials)
         self._common = completed(whitened_predictors(design), family)
-        self._method, self._exact = choose_method(design, is_linear(family, self._common), method, reml)
+        self._linear, offset = is_linear(family, self._common), self._common["mean"].offset
+        y = np.zeros(len(design.index)) if offset is None else offset  # what a linear model fits at β = 0
+        blank = Outcome(family, np.exp(y) if family.name == "lognormal" else y, trials)
+        self._method, self._exact = choose_method(design, self._linear, method, reml)
         self._model, self._data = build_model(family, self._common), build_data(design, blank, self._common)
         self._order = np.asarray(self._data.positions)
         self._parameters = parameters = _parameters(self._common, example.shape)
@@ -83,11 +91,15 @@ class _Refitter:
             runaway = Runaway(int(self._places["dispersion"][0]), family.limit.direction)
         settings = Settings(self._method, restriction(self._common, self._data) if reml else None, None, max_steps)
         self.batcher = Batcher(self._model, parameters, self._data, settings, runaway)
+        self._objective = cache(partial(Objective, self._model, parameters, self._data, None))
 
     def __call__(self, chunk: list[Started | Record]) -> list[Record]:
         tasks = {k: task for k, item in enumerate(chunk) if isinstance(item, Started) and (task := self._task(item))}
         found = dict(zip(tasks, self.batcher(list(tasks.values())), strict=True))
-        return [item if isinstance(item, Record) else self._finish(item, found.get(k)) for k, item in enumerate(chunk)]
+        return [
+            item if isinstance(item, Record) else self._finish(item, tasks.get(k), found.get(k))
+            for k, item in enumerate(chunk)
+        ]
 
     def _task(self, item: Started) -> Task | None:
         start, places = self._parameters.start.copy(), self._places
@@ -126,7 +138,19 @@ class _Refitter:
         origin = submodel.basis.transform @ submodel.origin + _FAR / nearest * separation.direction
         return np.linalg.solve(transform, origin), np.linalg.solve(transform, columns)
 
-    def _finish(self, item: Started, found: Estimate | None) -> Record:
+    def _finish(self, item: Started, task: Task | None, found: Estimate | None) -> Record:
+        try:
+            fit = self._fit(item, found)
+        except ValueError as error:
+            return Record("failed", str(error))
+        if not self._linear or fit.estimate.covariance is None:
+            return _record(fit)
+        if task is None:  # it has rows of its own
+            return _record(fit)._replace(satterthwaite=lambda: fit.satterthwaite)
+        shared = SharedSatterthwaite(fit, task.shift, task.matrix.diagonal().copy(), self._objective)
+        return _record(fit)._replace(satterthwaite=lambda: shared)
+
+    def _fit(self, item: Started, found: Estimate | None) -> FormulaFit:
         design, outcome, submodels, shape = item
         if found is not None:
             if len(found.theta) < len(self._parameters.start):
@@ -135,11 +159,8 @@ class _Refitter:
             fit = FormulaFit(self._model, self._data, found, design, outcome, submodels, self._reml, self._exact)
             singular = [component.effects for component in fit.quantities.components if component.singular]
             if not singular or not any(restarts(submodels, shape, singular)):
-                return _record(fit)
-        try:
-            return _record(fit_design(design, outcome, self._method, self._reml, self._max_steps, False))
-        except ValueError as error:
-            return Record("failed", str(error))
+                return fit
+        return fit_design(design, outcome, self._method, self._reml, self._max_steps, False)
 
 
 def _parameters(submodels: dict[str, Submodel], shape: np.ndarray) -> Parameters:

@@ -38,9 +38,7 @@ class Satterthwaite:
         usable = variances > 0
         steps = (rows[usable] / np.sqrt(variances[usable, None])) @ self._working @ self._embedding  # so that v = 1
         found = np.full(len(rows), np.nan)
-        with reopened(*self._parts, with_prior=False) as (objective, peak):
-            moved = objective.many([peak.theta + side * step for step in steps for side in (1, -1)], peak)
-            changes = np.reshape([point.gradient - peak.gradient for point in moved], (-1, 2, len(peak.theta))).sum(1)
+        changes = self._second_differences(steps)
         # With known variances there is nothing left but rounding, and the test is a z test.
         spread = ((changes @ self._of_theta) * changes).sum(1)
         with np.errstate(divide="ignore"):
@@ -53,3 +51,8 @@ class Satterthwaite:
         if df.min() <= 2 or np.isinf(df.min()):  # that mean does not exist, or is that of a χ²
             return float(df.min())
         return float(2 + len(df) / (1 / (df - 2)).sum())
+
+    def _second_differences(self, steps: np.ndarray) -> np.ndarray:
+        with reopened(*self._parts, with_prior=False) as (objective, peak):
+            moved = objective.many([peak.theta + side * step for step in steps for side in (1, -1)], peak)
+            return np.reshape([point.gradient - peak.gradient for point in moved], (-1, 2, len(peak.theta))).sum(1)

@@ -2,11 +2,14 @@
 
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
+from glmm_jax.engine.data import to_device
 from glmm_jax.fitting.progress import track
 from glmm_jax.inference.intervals import check_level, table
 from glmm_jax.inference.many import fit_columns
@@ -77,7 +80,10 @@ def bootstrap(fit: "Fit", n: int, seed: Any, progress: bool | None) -> Bootstrap
             "Repeat the groups under labels of their own, or use sandwich standard errors."
         )
     records = fit._replicates(int(n), generator(seed))
-    slim = (record._replace(covariance=None, entries=None) for record in track(records, n, "Bootstrap", progress))
+    slim = (
+        record._replace(covariance=None, entries=None, satterthwaite=None)
+        for record in track(records, n, "Bootstrap", progress)
+    )
     result = Bootstrap(fit, list(slim))
     if result.n_failed:
         failed = result.status[result.replicates.isna().all(axis=1)]
@@ -97,6 +103,21 @@ def sampled_replicates(fit: "Fit", n: int, rng: np.random.Generator) -> Iterator
     column, parameters = fit.sampler.column, estimate.parameters
     if not estimate.flat:
         parameters = parameters.starting_at(estimate.theta)
-    return fit_columns(
-        fit.model, parameters, fit.data, estimate.settings, column, (y for block in blocks for y in block)
-    )
+    # Draws take the data's type, and so its compiled code, unless continuous values had been recorded as integers.
+    first, data, dtype = next(blocks), fit.data, fit.data.rows[column].dtype
+    if dtype.kind != "f" and not _fits_in(dtype, first):
+        dtype = data.dtype
+        data = to_device(replace(data, rows=data.rows | {column: np.asarray(data.rows[column], dtype)}))
+
+    def cast(y: np.ndarray) -> np.ndarray:
+        if dtype.kind != "f" and not _fits_in(dtype, y):
+            raise ValueError(f"The sampler drew values that {column!r}, of type {dtype}, cannot hold. Make it a float.")
+        return y.astype(dtype)
+
+    responses = (cast(y) for block in chain([first], blocks) for y in block)
+    return fit_columns(fit.model, parameters, data, estimate.settings, column, responses)
+
+
+def _fits_in(dtype: np.dtype, values: np.ndarray) -> bool:
+    with np.errstate(invalid="ignore"):
+        return bool((values.astype(dtype) == values).all())

@@ -61,21 +61,18 @@ class ManyFits:
         return by_parameter(self._records, "errors", self.parameter_names, self.index)
 
     def test(self, contrast: Any, value: Any = 0.0) -> pd.DataFrame:
-        """For each response, a test that `contrast` equals `value`: statistic (χ²), df, p_value and fdr.
+        """For each response, the Wald test of `Fit.test` that `contrast` equals `value`, and its fdr.
 
-        `contrast` is a name, a dict from name to weight, a list of either, or a matrix, which get Wald tests; a single
-        restriction also has its estimate and se. The fdr is Benjamini and Hochberg's, over the responses that have a
-        p-value. One that did not converge has none.
+        `contrast` is a name, a dict from name to weight, a list of either, or a matrix. A single restriction also has
+        its estimate and se. The fdr is Benjamini and Hochberg's, over the responses that have a p-value. One that did
+        not converge has none.
         """
         if self._entries is None:
             raise ValueError(f"No response has a fit to test: {tally(self.status)}.")
-        return many_tests.wald_tests(self._records, self._entries, self._restrictions(contrast), value, self.index)
+        return many_tests.wald_tests(self._records, self._entries, contrast, value, self.index)
 
     def __repr__(self) -> str:
         return f"Fits of {len(self):,} responses: {tally(self.status)}\n{self.params.assign(status=self.status)}"
-
-    def _restrictions(self, contrast: Any) -> Any:
-        return contrast
 
     def _series(self, field: str) -> pd.Series:
         return pd.Series([getattr(record, field) for record in self._records], self.index, name=field)
@@ -96,9 +93,8 @@ def warn_of_trouble(fits: ManyFits) -> None:
 def fit_columns(
     model: Model, parameters: Parameters, data: GroupedData, settings: Settings, column: str, responses: Iterable[Any]
 ) -> Iterator[Record]:
-    """Fit each of `responses` in place of `data.rows[column]`, in whose order they are."""
-    dtype = data.rows[column].dtype  # a sampler's integers or booleans take the data's type, and so its compiled code
-    varying = (None if (y == y.flat[0]).all() else {column: y.astype(np.result_type(dtype, y))} for y in responses)
+    """Fit each of `responses` in place of `data.rows[column]`, whose order and type they have."""
+    varying = (None if (y == y.flat[0]).all() else {column: y} for y in responses)
     for found in estimate_many(model, parameters, data, settings, varying):
         if found is None:
             yield Record("constant", "The response has one value in every row, so nothing can be estimated.")

@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.special import chdtrc
 
 from glmm_jax.inference.entries import Entries
-from glmm_jax.inference.hypotheses import restrictions, wald_test
+from glmm_jax.inference.hypotheses import COLUMNS, restrictions, wald_test
 from glmm_jax.inference.records import Record
 
 
@@ -23,14 +24,39 @@ def wald_tests(records: list[Record], entries: Entries, contrast: Any, value: An
     matrix, targets = restrictions(entries, contrast, value)
     used = np.flatnonzero(matrix.any(0))
     names, matrix = [entries.names[k] for k in used], matrix[:, used]
-    table = np.full((len(records), 5), np.nan)
+    columns = ["estimate", "se", *COLUMNS]
+    table = np.full((len(records), len(columns)), np.nan)
     for row, record in zip(table, records, strict=True):
         if record.converged and record.covariance is not None and set(names).issubset(record.names):
-            own = [record.names.index(name) for name in names]
-            with np.errstate(invalid="ignore"):
-                estimates, covariance = matrix @ record.values[own], matrix @ record.covariance[own][:, own] @ matrix.T
-            statistic, df, _, p_value = wald_test(estimates - targets, covariance)
-            row[:] = estimates[0], np.sqrt(covariance[0, 0]), statistic, df, p_value
-    tests = pd.DataFrame(table, index, ["estimate", "se", "statistic", "df", "p_value"])
-    tests["fdr"] = false_discovery_rates(table[:, -1])
+            row[:] = _wald_row(record, [record.names.index(name) for name in names], matrix, targets)
+    tests = pd.DataFrame(table, index, columns).assign(fdr=false_discovery_rates(table[:, -1]))
     return tests if len(matrix) == 1 else tests.drop(columns=["estimate", "se"])
+
+
+def _wald_row(record: Record, places: list[int], matrix: np.ndarray, targets: np.ndarray) -> list[float]:
+    covariance, denominator = record.covariance, None
+    exact = record.satterthwaite and record.satterthwaite()
+    if exact is not None and max(places, default=0) < len(exact.covariance):  # the coefficients come first
+        covariance = exact.covariance
+
+        def denominator(kept: np.ndarray) -> float:
+            return exact.joint_df(matrix[kept] @ np.eye(len(exact.covariance))[places])
+
+    with np.errstate(invalid="ignore"):
+        estimates, covariance = matrix @ record.values[places], matrix @ covariance[places][:, places] @ matrix.T
+    return [estimates[0], np.sqrt(covariance[0, 0]), *wald_test(estimates - targets, covariance, denominator)]
+
+
+def ratio_tests(small: list[Record], large: list[Record], index: pd.Index) -> pd.DataFrame:
+    """Of models that differ in parameters which lie inside their range. A larger fit that is worse has failed."""
+    pairs = [
+        (2 * (two.log_likelihood - one.log_likelihood), len(two.names) - len(one.names))
+        if one.converged and two.converged
+        else (np.nan, np.nan)
+        for one, two in zip(small, large, strict=True)
+    ]
+    statistic, df = np.array(pairs).T
+    statistic = np.where(statistic > -0.05, np.maximum(statistic, 0), np.nan)  # room for two integration errors
+    p_values = chdtrc(df, statistic)
+    columns = {"statistic": statistic, "df": df, "p_value": p_values, "fdr": false_discovery_rates(p_values)}
+    return pd.DataFrame(columns, index)

@@ -1,5 +1,6 @@
 """What is kept of each fit among many."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ class Record(NamedTuple):
     converged: bool = False
     singular: bool = False
     entries: Any = None
+    satterthwaite: Callable[[], Any] | None = None  # of a linear model
 
 
 def record_of(fit: "Fit", notes: list[str]) -> Record:

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from jax.scipy.stats import norm
 from scipy import stats
 
 import glmm_jax as gj
@@ -83,6 +84,24 @@ def test_a_hand_written_model_needs_a_sampler_and_then_refits_its_draws():
     for k, y in enumerate(np.asarray(fit.simulate(3, seed=5)).T):
         refit = gj.fit(POISSON, START, gj.group({"x": data.rows["x"], "y": y}, by), constraints=POSITIVE)
         np.testing.assert_allclose(found.replicates.loc[k], refit.entries.values, atol=1e-4)
+
+
+def test_continuous_draws_are_not_rounded_to_the_type_of_the_data():
+    model = gj.Model(
+        lambda params, b, row: norm.logpdf(row["y"], params["level"] + b, 0.3),
+        lambda params, b: norm.logpdf(b, 0, 0.1),
+        effects=0.0,
+        concave=True,
+    )
+    sampler = gj.Sampler(
+        "y",
+        lambda key, params, b, row: params["level"] + b + 0.3 * jax.random.normal(key),
+        lambda key, params: 0.1 * jax.random.normal(key),
+    )
+    data = gj.group({"y": np.arange(160) % 2}, frame().g)
+    fit = gj.fit(model, {"level": 0.0}, data, gj.Laplace(), sampler=sampler)
+    means = np.mean(fit.simulate(4, seed=0), axis=0)  # the estimates, in a balanced layout
+    np.testing.assert_allclose(fit.bootstrap(4, seed=0).replicates.level, means, atol=1e-7)
 
 
 def test_progress_is_shown_on_request(fit, capsys):

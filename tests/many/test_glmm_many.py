@@ -24,6 +24,12 @@ def many(responses, data=None):
     return gj.glmm_many(RIGHT, frame() if data is None else data, responses, **COUNTS)
 
 
+def assert_same_test(row, expected):
+    columns = ["statistic", "df", "df_denominator"]
+    np.testing.assert_allclose(row[columns], expected[columns].iloc[0], rtol=1e-3)
+    assert np.log(row.p_value) == pytest.approx(np.log(expected.p_value.iloc[0]), rel=2e-3)
+
+
 @pytest.fixture(scope="module")
 def plain():
     return many(genes(6))
@@ -71,8 +77,8 @@ def test_hopeless_responses_are_flagged_and_change_nothing(plain):
 
 
 def test_results_keep_their_order_across_chunks(plain):
-    fits = many(np.tile(genes(6), 50))
-    np.testing.assert_allclose(fits.params, np.tile(plain.params, (50, 1)), rtol=1e-10)
+    fits = many(np.tile(genes(6), 90))
+    np.testing.assert_allclose(fits.params, np.tile(plain.params, (90, 1)), rtol=1e-10)
 
 
 def test_only_hopeless_responses():
@@ -104,8 +110,11 @@ def test_reml_with_random_slopes_on_responses_of_any_scale():
     with separate_fits() as runs:
         fits = gj.glmm_many("~ x + (x | g)", frame(), responses, reml=True)
     assert runs == []
+    tests = [(contrast, fits.test(contrast)) for contrast in ("x", ["x", "Intercept"])]
     for k, y in enumerate(responses.T):
-        assert_same_fit(fits, k, alone(y, "~ x + (x | g)", reml=True))
+        assert_same_fit(fits, k, fit := alone(y, "~ x + (x | g)", reml=True))
+        for contrast, found in tests:
+            assert_same_test(found.iloc[k], fit.test(contrast))
 
 
 def test_missing_values_drop_rows_as_in_a_separate_fit():
@@ -183,9 +192,25 @@ def test_a_formula_with_a_response_is_refused():
 )
 def test_tests_equal_those_of_a_separate_fit(plain, contrast, single):
     tests, expected = plain.test(contrast, 0.1), alone(genes(6)[:, 2]).test(single or contrast, 0.1)
-    columns = ["statistic", "df", "p_value"]
-    np.testing.assert_allclose(tests[columns].iloc[2], expected[columns].iloc[0], rtol=2e-3)
+    assert_same_test(tests.iloc[2], expected)
     np.testing.assert_allclose(tests.fdr, stats.false_discovery_control(tests.p_value))
+
+
+def test_likelihood_ratio_tests_reach_infinite_coefficients():
+    responses = np.random.default_rng(0).random((160, 3)) < 1 / (1 + np.exp(-predictors(3, 1, 5)))
+    responses[:, 1], responses[:, 2] = frame().x > 0, False
+    options = {"family": "binomial", "method": gj.Quadrature(7)}
+    with pytest.warns(gj.FitWarning):
+        small, large = (gj.glmm_many(f"~ {x} + (1 | g)", frame(), responses, **options) for x in ("1", "x"))
+    tests = large.test(small)
+    expected = gj.compare(*(alone(responses[:, 0], f"~ {x} + (1 | g)", **options) for x in ("1", "x")))
+    assert tests.p_value[0] == pytest.approx(expected.p_value.iloc[1], rel=1e-5)
+    assert tests.statistic[1] == pytest.approx(-2 * small.log_likelihood[1])
+    assert tests.iloc[2].isna().all()
+    with pytest.raises(ValueError, match="special case"):
+        small.test(large)
+    with pytest.raises(ValueError, match="differ in family, method"):
+        many(genes(3)).test(small)
 
 
 def test_an_unknown_name_in_a_test_is_refused(plain):
@@ -210,6 +235,7 @@ def test_several_factors_share_one_compiled_program():
         replicates = first.bootstrap(2, seed=0).replicates
     assert "jit(evaluate_batch)" not in compiled
     assert_same_fit(fits, 0, first)
+    assert_same_test(fits.test("x").iloc[0], first.test("x"))
     assert_same_fit(fits, 2, gj.glmm("y" + right, data.assign(y=responses[:, 2])))
     refit = gj.glmm("y" + right, data.assign(y=first.simulate(2, seed=0)[1]))
     np.testing.assert_allclose(replicates.loc[1], refit.entries.values, atol=1e-4)
