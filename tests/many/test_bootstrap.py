@@ -80,9 +80,9 @@ def test_a_hand_written_model_needs_a_sampler_and_then_refits_its_draws():
     with pytest.raises(TypeError, match="needs a sampler"):
         fit.bootstrap(3)
     fit.sampler = SAMPLER
-    found, by = fit.bootstrap(3, seed=5), np.repeat(data.labels, data.counts)
+    found = fit.bootstrap(3, seed=5)
     for k, y in enumerate(np.asarray(fit.simulate(3, seed=5)).T):
-        refit = gj.fit(POISSON, START, gj.group({"x": data.rows["x"], "y": y}, by), constraints=POSITIVE)
+        refit = gj.fit(POISSON, START, gj.group({"x": frame().x, "y": y}, frame().g), constraints=POSITIVE)
         np.testing.assert_allclose(found.replicates.loc[k], refit.entries.values, atol=1e-4)
 
 
