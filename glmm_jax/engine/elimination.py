@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+
 from jax import lax
 
 from glmm_jax.engine import fast_math, schur
-from glmm_jax.engine.curvature import Ascent, Dense, Factor, Vector, push, safe_pivot
+from glmm_jax.engine.curvature import Ascent, Factor, Vector, push, safe_pivot
 from glmm_jax.engine.factors import Order
 from glmm_jax.engine.graph import Graph, gather, scatter, sum_leading
 from glmm_jax.engine.schur import Schur
@@ -25,10 +25,10 @@ Columns = tuple[jax.Array, ...]  # of R, for one factor's effects: each runs fro
 
 
 class Curvature(NamedTuple):
-    own: tuple[jax.Array, ...]  # (q, q, nodes) from each chain factor's density
+    own: tuple[jax.Array, ...]  # (q, q, nodes) from each factor's density
     leaf: jax.Array  # the likelihood's part over the whole chain, for each node of the finest factor
     coupling: jax.Array | None  # between the chain's effects and the dense ones, on that factor's edges
-    corner: jax.Array | None  # among the dense effects
+    cells: jax.Array | None  # among the dense effects
 
 
 class Root(NamedTuple):
@@ -62,20 +62,20 @@ class Elimination:
         """The total over each slot's nodes, for as many factors as are given."""
         return sum(scatter(x, nodes.slot, self.n_slots) for x, nodes in zip(per_node, self.graph.nodes, strict=False))
 
-    def dense_positions(self, k: int) -> jax.Array:
-        return self.graph.nodes[k].link + np.arange(self.order.sizes[k], dtype=np.int32)[:, None]
+    def _dense_positions(self, k: int) -> jax.Array:
+        return schur.positions(self.graph.nodes[k], self.order.sizes[k])
 
     def by_factor(self, vector: Vector) -> list[jax.Array]:
         """`(q, nodes)` for every factor."""
         rest = range(self.order.depth, len(self.order.names))
-        return [*vector[: self.order.depth], *(gather(vector[-1].ravel(), self.dense_positions(k)) for k in rest)]
+        return [*vector[: self.order.depth], *(gather(vector[-1].ravel(), self._dense_positions(k)) for k in rest)]
 
     def from_factors(self, parts: list[jax.Array]) -> Vector:
         depth, crossing = self.order.depth, self.graph.crossing
         if crossing is None:
             return tuple(parts)
         flat = sum(
-            scatter(jnp.where(self.graph.nodes[k].level >= 0, x, 0), self.dense_positions(k), crossing.unused.size)
+            scatter(jnp.where(self.graph.nodes[k].level >= 0, x, 0), self._dense_positions(k), crossing.unused.size)
             for k, x in enumerate(parts[depth:], depth)
         )
         return (*parts[:depth], jnp.reshape(flat, crossing.unused.shape))
@@ -105,7 +105,7 @@ class Elimination:
         and whether there was none."""
         graph, front, coupling = self.graph, curvature.leaf, curvature.coupling
         levels, couplings, log_dets, first_bad, faults = [], [], [], [], []
-        for k, own in enumerate(curvature.own):
+        for k, own in enumerate(curvature.own[: self.order.depth]):
             edges = graph.crossing and graph.crossing.edges[k]
             front += jnp.pad(own, [(0, len(front) - len(own))] * 2 + [(0, 0)])
             diagonal = [front[j, j] for j in range(len(own))]
@@ -118,7 +118,7 @@ class Elimination:
                 front = front[1:, 1:] - column[1:, None] * column[None, 1:]
                 columns.append(column)
                 if edges and coupling is not None:
-                    on_strips = gather(column, edges.node)[..., None]
+                    on_strips = gather(column, edges.node)[:, None]
                     rows.append(coupling[0] / on_strips[0])
                     coupling = coupling[1:] - on_strips[1:] * rows[-1]
             levels.append(tuple(columns))
@@ -131,18 +131,29 @@ class Elimination:
                 if graph.crossing and edges and coupling is not None:
                     shape = graph.crossing.edges[k + 1].position.shape
                     coupling = scatter(coupling, edges.parent, shape[0] * shape[1]).reshape(-1, *shape)
-        rest = None if curvature.corner is None else Schur(curvature.corner, tuple(couplings))
+        rest = None
+        if curvature.cells is not None:
+            rest = Schur((curvature.cells, *curvature.own[self.order.depth :]), tuple(couplings))
         return Root(tuple(levels), rest), self.per_slot(log_dets), first_bad, self.per_slot(faults) == 0
 
-    def _volume(self, log_det: jax.Array) -> jax.Array:
+    def _volume(self, root: Root, log_det: jax.Array) -> jax.Array:
+        """From the chain's log determinant. The diagonal of S stands in for S, which the search never factors."""
+        if root.schur is not None:
+            log_det += jnp.log(jnp.abs(schur.diagonal(self.graph, root.schur))).sum(1)
         return jnp.exp(-0.5 * log_det / self.size.astype(log_det.dtype))
+
+    def inverted(self, curvature: Curvature) -> Any:
+        """What `factor` and `solve` expect to find in the graph, so that the costly part is done once for both."""
+        rest = self._eliminate(curvature)[0].schur
+        return rest and schur.invert(self.graph, rest)
 
     def factor(self, curvature: Curvature) -> Factor:
         root, log_det, _, definite = self._eliminate(curvature)
+        volume = self._volume(root, log_det)
         if root.schur is not None:
-            rest, also = schur.log_det(self.graph, root.schur)
-            log_det, definite = log_det + rest, definite & also
-        return Factor(root, log_det, self._volume(log_det), definite)
+            known = self.graph.inverted
+            log_det, definite = log_det + schur.log_det(self.graph, root.schur, known), definite & known.definite
+        return Factor(root, log_det, volume, definite)
 
     def _forward(self, root: Root, vector: Vector) -> tuple[Vector, Vector]:
         """The chain's part of R⁻¹ v, and the right-hand side that is left for S, if there is one."""
@@ -157,24 +168,18 @@ class Elimination:
             whitened.append(jnp.stack(entries))
             if len(front):
                 front = scatter(front, graph.nodes[k].link, len(graph.nodes[k + 1].slot))
-        if graph.crossing is None or root.schur is None:
+        if root.schur is None:
             return tuple(whitened), ()
-        rest = vector[depth]
-        for edges, coupling, y in zip(graph.crossing.edges, root.schur.couplings, whitened, strict=True):
-            products = sum_leading(coupling * gather(y, edges.node)[..., None])
-            rest -= scatter(products, edges.position, rest.size).reshape(rest.shape)
-        return tuple(whitened), (rest,)
+        return tuple(whitened), (vector[depth] - schur.to_dense(graph, root.schur, whitened),)
 
     def _backward(self, root: Root, whitened: Vector, dense: Vector) -> Vector:
         """The chain's part of R⁻ᵀ z, given the dense part of that result."""
         graph, steps = self.graph, []
         above = whitened[-1][:0]
+        if root.schur is not None:
+            whitened = tuple(map(jnp.subtract, whitened, schur.to_chain(graph, root.schur, dense[0])))
         for k in reversed(range(self.order.depth)):
             z = whitened[k]
-            if graph.crossing is not None and root.schur is not None:
-                edges = graph.crossing.edges[k]
-                products = (root.schur.couplings[k] * gather(dense[0].ravel(), edges.position)).sum(-1)
-                z -= scatter(products, edges.node, z.shape[1])
             above = substitute_back(root.columns[k], z, gather(above, graph.nodes[k].link) if len(above) else above)
             steps.append(above[: len(z)])
         return (*steps[::-1], *dense)
@@ -183,8 +188,7 @@ class Elimination:
         root = self._eliminate(curvature)[0]
         whitened, rest = self._forward(root, vector)
         if root.schur is not None:
-            lower = schur.cholesky(self.graph, root.schur)[0]
-            rest = (jax.scipy.linalg.cho_solve((lower, True), rest[0][..., None])[..., 0],)
+            rest = (jnp.einsum("tij,tj->ti", schur.inverse(self.graph, root.schur, self.graph.inverted), rest[0]),)
         return self._backward(root, whitened, rest)
 
     def colouring(self, root: Root) -> Callable[[Vector], Vector]:
@@ -197,7 +201,7 @@ class Elimination:
     def spread(self, root: Root) -> Vector:
         """A scale for each effect: its standard deviation given those that are eliminated after it, or less."""
         chain = tuple(1 / jnp.stack([column[0] for column in columns]) for columns in root.columns)
-        return chain if root.schur is None else (*chain, lax.rsqrt(jnp.diagonal(root.schur.corner, axis1=1, axis2=2)))
+        return chain if root.schur is None else (*chain, lax.rsqrt(schur.diagonal(self.graph, root.schur)))
 
     def ascent(self, gradient: Vector, curvature: Curvature) -> Ascent:
         root, log_det, first_bad, definite = self._eliminate(curvature)
@@ -205,21 +209,11 @@ class Elimination:
         pushed = tuple(map(push, whitened, first_bad))
         slope = self.dot(whitened, pushed)
         if root.schur is not None:
-            side = rest[0].shape[1]
-            rest, more, volume = Dense(side).ascent(rest, schur.complement(self.graph, root.schur))
-            slope, log_det, definite = slope + more, log_det - 2 * side * jnp.log(volume), definite & (volume > 0)
-        return Ascent(self._backward(root, pushed, rest), slope, jnp.where(definite, self._volume(log_det), 0))
+            step, also = schur.conjugate_gradients(self.graph, root.schur, rest[0])
+            slope, definite, rest = slope + (step * rest[0]).sum(1), definite & also, (step,)
+        return Ascent(self._backward(root, pushed, rest), slope, jnp.where(definite, self._volume(root, log_det), 0))
 
     def covariances(self, curvature: Curvature) -> dict[str, jax.Array]:
         """The `(nodes, q, q)` diagonal blocks of H⁻¹, which is the gradient of log|H|."""
-        inverse = jax.grad(lambda curvature: self.factor(curvature).log_det.sum())(curvature)
-        blocks = list(inverse.own)
-        for k in range(self.order.depth, len(self.order.names)):
-            blocks.append(gather(inverse.corner.ravel(), self.corner_places(self.dense_positions(k))))
+        blocks = jax.grad(lambda own: self.factor(curvature._replace(own=own)).log_det.sum())(curvature.own)
         return {name: ((x + x.swapaxes(0, 1)) / 2).T for name, x in zip(self.order.names, blocks, strict=True)}
-
-    def corner_places(self, positions: jax.Array) -> jax.Array:
-        """Where every pair of the leading dense `positions` lies in the flattened corner."""
-        assert self.graph.crossing is not None
-        side = self.graph.crossing.unused.shape[1]
-        return positions[:, None] * side + lax.rem(positions, jnp.int32(side))

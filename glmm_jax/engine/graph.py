@@ -25,7 +25,7 @@ class Edges(NamedTuple):
     """The dense positions that the nodes of one chain factor meet, in strips of one node each."""
 
     node: Any  # (strips,)
-    position: Any  # (strips, width)
+    position: Any  # (width, strips)
     parent: Any  # the same meeting among the next factor's flattened edges; None on top
     pairs: Any  # (chunks, 2, size): strips a ≥ b of one node; None where a dense product is cheaper
 
@@ -33,8 +33,9 @@ class Edges(NamedTuple):
 class Crossing(NamedTuple):
     """The factors outside the chain. Their effects fill one `(slots, side)` array, indexed flat."""
 
-    position: Any  # (dense effects of a row, width, strips)
-    edge: Any  # the same shape: where each row's couplings go among the finest factor's flattened edges
+    cell: Any  # (width, strips): each row's combination of their levels
+    position: Any  # (dense effects of a row, cells)
+    edge: Any  # (dense effects of a row, width, strips): its place among the finest factor's flattened edges
     edges: tuple[Edges, ...]
     unused: Any  # (slots, side)
 
@@ -45,26 +46,26 @@ class Graph(NamedTuple):
     rows: Any  # (width, strips) row numbers; padding repeats a row of the same node
     mask: Any
     crossing: Crossing | None
+    inverted: Any = None  # the dense block at the mode, once that is found
 
 
-def _flat(index: jax.Array, leading: tuple[int, ...], length: int) -> Any:
-    """XLA moves single numbers several times faster than short slices."""
+def flat_index(index: jax.Array, shape: tuple[int, ...]) -> Any:
+    """Where `x[..., index]` lies in the flattened x. XLA moves single numbers several times faster than short slices."""
+    leading, length = shape[:-1], shape[-1]
     starts = np.arange(math.prod(leading), dtype=np.int32 if math.prod(leading) * length < 2**31 else np.int64)
     return (length * starts).reshape(leading + (1,) * index.ndim) + index if leading else index
 
 
 def gather(x: jax.Array, index: jax.Array) -> jax.Array:
     """`x[..., index]`."""
-    flat = _flat(index, x.shape[:-1], x.shape[-1])
+    flat = flat_index(index, x.shape)
     return jnp.ravel(x).at[flat].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def scatter(x: jax.Array, index: jax.Array, length: int) -> jax.Array:
     """The transpose of `gather`: sums over the trailing axes of `x`, which `index` covers."""
-    leading = x.shape[: x.ndim - index.ndim]
-    return add_at(jnp.zeros(math.prod(leading) * length, x.dtype), _flat(index, leading, length), x).reshape(
-        *leading, length
-    )
+    shape = (*x.shape[: x.ndim - index.ndim], length)
+    return add_at(jnp.zeros(math.prod(shape), x.dtype), flat_index(index, shape), x).reshape(shape)
 
 
 def add_at(total: jax.Array, index: jax.Array, x: jax.Array) -> jax.Array:

@@ -12,7 +12,7 @@ from glmm_jax.engine.tiling import Block, Placement, balance, cheapest_width, ra
 
 MAX_DENSE_EFFECTS = 12_000
 _EDGE_WIDTHS = (1, 2, 4, 8, 16)
-_PRODUCTS_PER_CHUNK = 2**15
+_PRODUCTS_PER_CHUNK = 2**18
 _SCATTER_COST = 80  # of adding one product to a scattered place, in multiplications inside a matrix product
 _MAX_PANEL = 24  # times the edges
 
@@ -74,6 +74,21 @@ class _Seats:
         table[self._tile, self._place] = values
         return table
 
+    def lanes_last(self, values: np.ndarray, fill: Any = None) -> np.ndarray:
+        """`table`, as `(tiles, ..., capacity)`."""
+        return np.ascontiguousarray(np.moveaxis(self.table(values, fill), 1, -1))
+
+
+def _distinct(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The sorted distinct keys, and each key's place among them."""
+    if keys.max() > 16 * keys.size:
+        return np.unique(keys, return_inverse=True)
+    seen = np.zeros(keys.max() + 1, bool)
+    seen[keys] = True
+    place, distinct = np.empty(len(seen), np.int32), np.flatnonzero(seen)
+    place[distinct] = np.arange(len(distinct))
+    return distinct, place[keys]
+
 
 def _strips(counts: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For items sorted by owner: each strip's owner, and the `(strips, width)` item numbers and mask."""
@@ -88,7 +103,7 @@ def _block(
 ) -> Block:
     leaf_codes, leaf_subject = factors.codes[order.names[0]], factors.subject[order.names[0]]
     leaf_counts = np.bincount(leaf_codes) * np.isin(leaf_subject, members)
-    width = cheapest_width(*np.unique(leaf_counts, return_counts=True), also=leaf_counts.max())
+    width = cheapest_width(*np.unique(leaf_counts, return_counts=True), any_width=True)
     strip_leaf, strip_rows, mask = _strips(leaf_counts, width)
     by_leaf = np.argsort(leaf_codes, kind="stable")
     strip_rows = by_leaf[leaf_counts[leaf_codes[by_leaf]] > 0][strip_rows]
@@ -124,19 +139,21 @@ def _block(
         Nodes(at.table(np.arange(len(subject)), -1), *map(at.table, (slots.place[subject], factors.seeds[name], link)))
         for name, at, subject, link in zip(order.names, placed, subjects, links, strict=True)
     )
-    strips = seats(leaf_subject[strip_leaf])
-
-    def by_row(values: np.ndarray, fill: Any = None) -> np.ndarray:
-        """From `(strips, ..., width)` to `(tiles, ..., width, strips)`."""
-        return np.ascontiguousarray(np.moveaxis(strips.table(values, fill), 1, -1))
-
+    by_row = seats(leaf_subject[strip_leaf]).lanes_last
     crossing = None
     if order.crossed:
         dense = list(zip(order.names, order.sizes, links, strict=True))[order.depth :]
-        position = np.stack([link[factors.codes[name][strip_rows]] + j for name, q, link in dense for j in range(q)], 1)
+        cell = factors.codes[dense[0][0]]
+        for name, _, _ in dense[1:]:
+            cell = _distinct(cell * np.int64(len(factors.subject[name])) + factors.codes[name])[1]
+        example = np.empty(cell.max() + 1, int)
+        example[cell] = np.arange(len(cell))
+        position = np.stack([link[factors.codes[name][example]] + j for name, q, link in dense for j in range(q)], 1)
+        cells, cell = seats(leaf_subject[leaf_codes[example]]), cell[strip_rows]
         chain = list(zip(subjects, placed, [*parents, None], order.sizes, strict=False))
-        edge, edges = _edges(strip_leaf[:, None, None], position, chain, seats, slots.capacity, side)
-        crossing = Crossing(by_row(position), by_row(edge), edges, np.arange(side) >= slots.table(sides, 0)[..., None])
+        edge, edges = _edges(strip_leaf[:, None, None], position[cell].swapaxes(1, 2), chain, seats, slots.capacity, side)
+        unused = np.arange(side) >= slots.table(sides, 0)[..., None]
+        crossing = Crossing(by_row(cells.place[cell]), cells.lanes_last(position), by_row(edge), edges, unused)
     graph = Graph(nodes, by_row(placed[0].place[strip_leaf]), by_row(strip_rows), by_row(mask, False), crossing)
     return Block(width, Placement(slots.table(rank, -1), by_row(slots.place[leaf_subject[strip_leaf]]), None, graph))
 
@@ -146,7 +163,7 @@ def _edges(
 ) -> tuple[np.ndarray, tuple[Edges, ...]]:
     """The edges of the chain's first factor and those above, and the edge of each `(level, position)` meeting."""
     (subject, nodes, parents, size), span = chain[0], n_slots * side
-    keys, meeting = np.unique(level.astype(np.int64) * span + position, return_inverse=True)
+    keys, meeting = _distinct(level.astype(np.int64) * span + position)
     counts = np.bincount(keys // span, minlength=len(subject))
 
     def pair_cost(width: int) -> int:
@@ -160,7 +177,7 @@ def _edges(
     )
     owner, items, mask = _strips(counts, width)
     strips, positions = seats(subject[owner]), keys[items] % span
-    flat = (width * strips.place[:, None] + np.arange(width))[mask]
+    flat = (strips.place[:, None] + strips.capacity * np.arange(width))[mask]
     up, above = (
         (None, ()) if parents is None else _edges(parents[owner, None], positions, chain[1:], seats, n_slots, side)
     )
@@ -172,7 +189,5 @@ def _edges(
         pairs = jobs.table(strips.place[np.stack([a, a - rank_within(a)], 1)], (-1, 0))
         chunk = min(_PRODUCTS_PER_CHUNK // width**2, jobs.capacity & -jobs.capacity)
         pairs = np.ascontiguousarray(pairs.reshape(len(pairs), -1, chunk, 2).swapaxes(2, 3))
-    edges = Edges(
-        strips.table(nodes.place[owner]), strips.table(positions), up if up is None else strips.table(up), pairs
-    )
+    edges = Edges(strips.table(nodes.place[owner]), strips.lanes_last(positions), up if up is None else strips.lanes_last(up), pairs)
     return flat[meeting].reshape(position.shape), (edges, *above)

@@ -61,6 +61,10 @@ class Integrand:
     def algebra_on(self, tile: Tile) -> Algebra:
         return self.algebra
 
+    def at_mode(self, tile: Tile, values: Parts, mode: Vector) -> Tile:
+        """The tile, with whatever its algebra needs to keep in order to factor and solve at this mode."""
+        return tile
+
     def lanes(self, tile: Tile) -> list[tuple[Tile, Any]]:
         """For each term, a tile whose `owner` gives each lane's slot, and which lanes are real if some are not."""
         # The strip of a subject without rows holds another subject's row, which may be NaN.

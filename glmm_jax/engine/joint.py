@@ -11,7 +11,7 @@ import numpy as np
 from glmm_jax.engine.curvature import Vector
 from glmm_jax.engine.elimination import Curvature, Elimination
 from glmm_jax.engine.factors import Order
-from glmm_jax.engine.graph import add_at, gather, scatter
+from glmm_jax.engine.graph import gather, scatter
 from glmm_jax.engine.integrand import Integrand, Parts, expanded
 from glmm_jax.engine.program import Values
 from glmm_jax.engine.row_sums import over_rows
@@ -28,6 +28,12 @@ class JointIntegrand(Integrand):
     def algebra_on(self, tile: Tile) -> Elimination:
         return Elimination(self.order, tile.graph, len(tile.live))
 
+    def at_mode(self, tile: Tile, values: Parts, mode: Vector) -> Tile:
+        if not self.order.crossed:
+            return tile
+        curvature = self.expand(tile, *jax.lax.stop_gradient((values, mode)))[2]
+        return tile._replace(graph=tile.graph._replace(inverted=self.algebra_on(tile).inverted(curvature)))
+
     def lanes(self, tile: Tile) -> list[tuple[Tile, Any]]:
         return [*((tile._replace(owner=nodes.slot), nodes.level >= 0) for nodes in tile.graph.nodes), (tile, None)]
 
@@ -37,7 +43,8 @@ class JointIntegrand(Integrand):
         heights, slopes, blocks = map(list, zip(*self._densities(tile, values, algebra.by_factor(u)), strict=True))
 
         effects = [gather(ancestry(tile, u[:depth]), graph.leaf)]
-        effects += [gather(u[depth].ravel(), graph.crossing.position)] if graph.crossing else []
+        if crossing := graph.crossing:
+            effects.append(gather(materialise(tile, gather(u[depth].ravel(), crossing.position)), crossing.cell))
         term, chained = self.terms.likelihood, len(effects[0])
         program, inputs = expanded(term, with_effects(term, values.likelihood, *effects))
         # Whatever concerns the chain alone is summed along strips; the rest goes its own way from every row.
@@ -55,19 +62,16 @@ class JointIntegrand(Integrand):
         for k, size in enumerate(self.order.sizes[:depth]):
             slopes[k], slope = slopes[k] + slope[:size], slope[size:]
             slope = scatter(slope, graph.nodes[k].link, len(graph.nodes[k + 1].slot)) if len(slope) else slope
-        gradient, coupling, corner = algebra.from_factors(slopes), None, None
+        gradient, coupling, cells = algebra.from_factors(slopes), None, None
 
-        if crossing := graph.crossing:
-            from_rows = scatter(outputs.gradient(dense), crossing.position, crossing.unused.size)
-            gradient = (*gradient[:depth], gradient[depth] + from_rows.reshape(crossing.unused.shape))
-            shape = crossing.edges[0].position.shape
+        if crossing:
+            n_cells, shape = crossing.position.shape[1], crossing.edges[0].position.shape
+            from_rows = scatter(outputs.gradient(dense), crossing.cell, n_cells)
+            from_cells = scatter(from_rows, crossing.position, crossing.unused.size).reshape(crossing.unused.shape)
+            gradient = (*gradient[:depth], gradient[depth] + from_cells)
             coupling = scatter(outputs.curvature(chain, dense), crossing.edge, shape[0] * shape[1]).reshape(-1, *shape)
-            corner = crossing.unused[:, None] * jnp.eye(crossing.unused.shape[1], dtype=coupling.dtype)
-            flat = add_at(corner.ravel(), algebra.corner_places(crossing.position), outputs.curvature(dense, dense))
-            for k in range(depth, len(blocks)):
-                flat = add_at(flat, algebra.corner_places(algebra.dense_positions(k)), blocks[k])
-            corner = flat.reshape(corner.shape)
-        curvature = Curvature(tuple(blocks[:depth]), to_leaves(outputs.curvature(chain, chain)), coupling, corner)
+            cells = scatter(outputs.curvature(dense, dense), crossing.cell, n_cells)
+        curvature = Curvature(tuple(blocks), to_leaves(outputs.curvature(chain, chain)), coupling, cells)
         return algebra.per_slot(heights), gradient, curvature
 
     def _densities(self, tile: Tile, values: Parts, effects: list[jax.Array]) -> Any:

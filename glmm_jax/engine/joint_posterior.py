@@ -33,7 +33,8 @@ def normal_approximation(problem: Problem, data: GroupedData, start: Any) -> tup
     """Each level's mode and block of H⁻¹, in unconstrained coordinates, and each component's status."""
 
     def finish(integrand: Any, tile: Tile, peak: Peak) -> Any:
-        algebra, (values, centre, _) = integrand.algebra_on(tile), peak.frame
+        values, centre, _ = peak.frame
+        algebra = integrand.algebra_on(integrand.at_mode(tile, values, centre))
         found = algebra.to_modes(centre), algebra.covariances(integrand.expand(tile, values, centre)[2])
         return *(_blank(integrand, tile, peak.status, part) for part in found), peak.status
 

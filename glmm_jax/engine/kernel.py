@@ -65,6 +65,8 @@ def find_peak(
 
     found = search.status == Status.OK
     values = integrand.hoist(shared, fixed, tile, keep=found)
+    tile = integrand.at_mode(tile, values, search.mode)
+    algebra = integrand.algebra_on(tile)
     mode = moving_mode(integrand, tile, values, search.mode)
     height, _, curvature = integrand.expand(tile, values, mode)
     factor = algebra.factor(curvature)

@@ -1,96 +1,216 @@
-"""The dense block that is left once the chain is eliminated: S = C - Σ W Wᵀ, with W sparse, and its log determinant.
+"""The dense block that is left once the chain is eliminated: S = C - Σ W Wᵀ, with C and W sparse.
 
-Each chain factor has a W of shape `(effects, strips, width)` on its `Edges`. As everywhere that JAX factors a matrix,
-only the symmetric part of S counts, so each pair of strips is visited once.
+C is a sum of small blocks. Each chain factor has a W of shape `(effects, width, strips)` on its `Edges`. Newton's
+steps only multiply by S. It is formed and factored once, at the mode, for the determinant and the derivatives.
 """
 
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from glmm_jax.engine.curvature import Dense
-from glmm_jax.engine.derivatives import select, zero_tangent
-from glmm_jax.engine.graph import Edges, Graph, add_at, gather, scatter, sum_leading
+from glmm_jax.engine.derivatives import select
+from glmm_jax.engine.graph import Edges, Graph, Nodes, add_at, flat_index, gather, scatter, sum_leading
 
 
 class Schur(NamedTuple):
-    corner: jax.Array  # (slots, side, side)
+    blocks: tuple[jax.Array, ...]  # of C: the likelihood's for each cell, then each dense factor's density's
     couplings: tuple[jax.Array, ...]
 
 
-def _chain(graph: Graph, schur: Schur) -> Any:
+class Inverted(NamedTuple):
+    """Plain numbers: `inverse` and `log_det` give them their derivatives."""
+
+    inverse: jax.Array
+    log_det: jax.Array
+    definite: jax.Array
+
+
+def positions(nodes: Nodes, size: int) -> jax.Array:
+    """`(size, nodes)`: where a dense factor's effects lie."""
+    return nodes.link + np.arange(size, dtype=np.int32)[:, None]
+
+
+def _unused(graph: Graph) -> jax.Array:
+    assert graph.crossing is not None
+    return graph.crossing.unused
+
+
+def _chain(graph: Graph, schur: Schur) -> Iterator[tuple[Nodes, Edges, jax.Array]]:
     assert graph.crossing is not None
     return zip(graph.nodes, graph.crossing.edges, schur.couplings, strict=False)
 
 
-def _pair(edges: Edges, coupling: jax.Array, pair: jax.Array, side: int) -> tuple[Any, ...]:
-    """For a chunk of pairs: the two strips' values, the first weighted, and the `(size, width, width)` places in S."""
-    weight = jnp.sign(pair[0] - pair[1]).astype(coupling.dtype) + 1
-    a, b = (coupling.take(strip, 1, mode="clip") for strip in pair)
-    rows, columns = (edges.position.take(strip, 0, mode="clip") for strip in pair)
-    return a, b, weight[:, None], (rows * side)[:, :, None] + lax.rem(columns, jnp.int32(side))[:, None, :]
+def _corner(graph: Graph, schur: Schur) -> Iterator[tuple[jax.Array, jax.Array]]:
+    """The positions that each of C's blocks joins, and the blocks."""
+    assert graph.crossing is not None
+    dense = graph.nodes[len(schur.couplings) :]
+    places = graph.crossing.position, *map(positions, dense, map(len, schur.blocks[1:]))
+    return zip(places, schur.blocks, strict=True)
 
 
-def _panel_places(edges: Edges, n_nodes: int, side: int) -> tuple[jax.Array, int]:
-    return edges.node[:, None] * side + edges.position, n_nodes * side
+def _summed(graph: Graph, terms: Iterator[tuple[jax.Array, jax.Array]], dtype: Any) -> jax.Array:
+    total = jnp.zeros(_unused(graph).size, dtype)
+    for place, x in terms:
+        total = add_at(total, place, x)
+    return total.reshape(_unused(graph).shape)
 
 
-def complement(graph: Graph, schur: Schur) -> jax.Array:
-    total, side = schur.corner, schur.corner.shape[-1]
+def to_chain(graph: Graph, schur: Schur, x: jax.Array) -> list[jax.Array]:
+    """Wᵀ x for each chain factor."""
+    return [
+        scatter(sum_leading((w * gather(x.ravel(), edges.position)).swapaxes(0, 1)), edges.node, len(nodes.slot))
+        for nodes, edges, w in _chain(graph, schur)
+    ]
+
+
+def to_dense(graph: Graph, schur: Schur, ys: Sequence[jax.Array]) -> jax.Array:
+    """Σ W y."""
+    links = zip(_chain(graph, schur), ys, strict=True)
+    return _summed(graph, ((e.position, sum_leading(w * gather(y, e.node)[:, None])) for (_, e, w), y in links), ys[0].dtype)
+
+
+def diagonal(graph: Graph, schur: Schur) -> jax.Array:
+    dtype = schur.blocks[0].dtype
+    own = _summed(graph, ((at, jnp.diagonal(block).T) for at, block in _corner(graph, schur)), dtype)
+    lost = _summed(graph, ((edges.position, sum_leading(w**2)) for _, edges, w in _chain(graph, schur)), dtype)
+    return own - lost + _unused(graph)
+
+
+def conjugate_gradients(graph: Graph, schur: Schur, target: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """S⁻¹ `target` to about five digits, and whether all the curvature that was met is positive.
+
+    At the first that is not, a slot takes one more step as if it were, which leaves a direction of ascent.
+    """
+    pivots = diagonal(graph, schur)
+    scale = 1 / jnp.where(pivots == 0, 1, jnp.abs(pivots))
+
+    def times(x: jax.Array) -> jax.Array:
+        own = ((at, sum_leading(block * gather(x.ravel(), at)[:, None])) for at, block in _corner(graph, schur))
+        return _summed(graph, own, x.dtype) - to_dense(graph, schur, to_chain(graph, schur, x))
+
+    first = (scale * target**2).sum(1)
+
+    def running(state: tuple[Any, ...]) -> jax.Array:
+        return state[4] & (state[3] > jnp.finfo(target.dtype).eps ** 0.64 * first)
+
+    def step(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        x, residual, direction, size, _, count = state
+        image = times(direction)
+        curvature = (direction * image).sum(1)
+        length = (size / jnp.maximum(jnp.abs(curvature), 1e-30 * size))[:, None]
+        residual = residual - length * image
+        left = (scale * residual**2).sum(1)
+        new = x + length * direction, residual, scale * residual + (left / size)[:, None] * direction, left, curvature > 0
+        return *select(running(state), new, state[:5]), count + 1
+
+    start = jnp.zeros_like(target), target, scale * target, first, jnp.ones(len(target), bool), 0
+    x, *_, definite, _ = lax.while_loop(lambda s: running(s).any() & (s[5] < 3 * target.shape[1] + 20), step, start)
+    return jnp.where(jnp.isfinite(first)[:, None], x, jnp.nan), definite & (pivots > 0).all(1)
+
+
+def _places(rows: jax.Array, columns: jax.Array, side: int) -> jax.Array:
+    """Where every pair of the leading positions lies in the flattened S."""
+    return (rows * side)[:, None] + lax.rem(columns, jnp.int32(side))
+
+
+def _strips(pairs: jax.Array, dtype: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The two strips of each pair, and its weight: only the symmetric part of S counts, so a visit serves both orders."""
+    first, second = pairs[..., 0, :].ravel(), pairs[..., 1, :].ravel()
+    return jnp.maximum(first, 0), second, jnp.sign(first - second).astype(dtype) + 1
+
+
+def _panel(nodes: Nodes, edges: Edges, coupling: jax.Array, side: int) -> tuple[jax.Array, jax.Array]:
+    """W as a dense `(side, effects · nodes)` matrix, and where its entries went."""
+    n_effects, n_nodes = len(coupling), len(nodes.slot)
+    places = edges.position * (n_effects * n_nodes) + edges.node + n_nodes * np.arange(n_effects)[:, None, None]
+    return scatter(coupling, places, side * n_effects * n_nodes).reshape(side, -1), places
+
+
+def _complement(graph: Graph, schur: Schur) -> jax.Array:
+    unused, dtype = _unused(graph), schur.blocks[0].dtype
+    side = unused.shape[1]
+    total = (unused[:, None] * jnp.eye(side, dtype=dtype)).ravel()
+    for at, block in _corner(graph, schur):
+        total = add_at(total, _places(at, at, side), block)
     for nodes, edges, coupling in _chain(graph, schur):
         if edges.pairs is None:
-            panel = scatter(coupling, *_panel_places(edges, len(nodes.slot), side)).reshape(-1, side)
-            total -= panel.T @ panel
+            panel, _ = _panel(nodes, edges, coupling, side)
+            total -= (panel @ panel.T).ravel()
             continue
 
-        def subtract(flat: jax.Array, pair: jax.Array, edges: Edges = edges, coupling: Any = coupling) -> Any:
-            a, b, weight, places = _pair(edges, coupling, pair, side)
-            return add_at(flat, places, sum_leading((-weight * a)[..., None] * b[..., None, :])), None
+        def subtract(total: jax.Array, pair: jax.Array, edges: Edges = edges, w: jax.Array = coupling) -> Any:
+            first, second, weight = _strips(pair, dtype)
+            a, b = -weight * gather(w, first), gather(w, second)
+            places = _places(gather(edges.position, first), gather(edges.position, second), side)
+            return add_at(total, places, sum_leading(a[:, :, None] * b[:, None])), None
 
-        total = lax.scan(subtract, total.ravel(), edges.pairs)[0].reshape(total.shape)
-    return total
+        total = lax.scan(subtract, total, edges.pairs)[0]
+    return total.reshape(-1, side, side)
 
 
 def cholesky(graph: Graph, schur: Schur) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The lower factor of S, log|S|, and whether S is positive definite; where it is not, those of the identity."""
-    dense = Dense(schur.corner.shape[-1])
-    lower, log_det, definite = dense.cholesky(complement(graph, schur))
+    dense = Dense(_unused(graph).shape[1])
+    lower, log_det, definite = dense.cholesky(_complement(graph, schur))
     return select(definite, lower, dense.identity(lower)), jnp.where(definite, log_det, 0), definite
 
 
-def _inverse_times(inverse: jax.Array, n_nodes: int, edges: Edges, coupling: jax.Array) -> jax.Array:
-    """The entries of S⁻¹ W on W's own pattern."""
-    side = inverse.shape[-1]
-    if edges.pairs is None:
-        places, length = _panel_places(edges, n_nodes, side)
-        product = scatter(coupling, places, length).reshape(-1, side) @ inverse[0]
-        return gather(product.reshape(-1, length), places)
-
-    def add(total: jax.Array, pair: jax.Array) -> tuple[jax.Array, None]:
-        a, b, weight, places = _pair(edges, coupling, pair, side)
-        block = gather(inverse.ravel(), places)
-        sums = (block * b[..., None, :]).sum(-1), (block * a[..., None]).sum(-2)
-        return total.at[:, pair].add(jnp.stack(sums, 1) * (weight / 2), mode="clip", wrap_negative_indices=False), None
-
-    return lax.scan(add, jnp.zeros_like(coupling), edges.pairs)[0]
+def invert(graph: Graph, schur: Schur) -> Inverted:
+    lower, log_det, definite = cholesky(graph, schur)
+    return Inverted(jax.scipy.linalg.cho_solve((lower, True), Dense(lower.shape[-1]).identity(lower)), log_det, definite)
 
 
 @jax.custom_jvp
-def log_det(graph: Graph, schur: Schur) -> tuple[jax.Array, jax.Array]:
-    """log|S| for each slot, and whether S is positive definite."""
-    return cholesky(graph, schur)[1:]
+def inverse(graph: Graph, schur: Schur, known: Inverted) -> jax.Array:
+    """S⁻¹, whose value is `known`, as a function of S."""
+    return known.inverse
+
+
+@inverse.defjvp
+def _inverse_rule(primals: tuple[Graph, Schur, Inverted], tangents: tuple[Any, ...]) -> tuple[jax.Array, jax.Array]:
+    (graph, schur, _), value = primals, inverse(*primals)
+    _, change = jax.jvp(lambda schur: _complement(graph, schur), (schur,), (tangents[1],))
+    return value, -value @ ((change + change.mT) / 2) @ value
+
+
+def _inverse_times(inverse: jax.Array, nodes: Nodes, edges: Edges, coupling: jax.Array) -> jax.Array:
+    """The entries of S⁻¹ W on W's own pattern."""
+    side, flat = inverse.shape[-1], inverse.ravel()
+    if edges.pairs is None:
+        panel, places = _panel(nodes, edges, coupling, side)
+        return gather((inverse[0] @ panel).ravel(), places)
+
+    def add(total: jax.Array, pair: jax.Array) -> tuple[jax.Array, None]:
+        first, second, weight = _strips(pair, coupling.dtype)
+        block = gather(flat, _places(gather(edges.position, first), gather(edges.position, second), side))
+        a, b = (gather(coupling, strip) * weight / 2 for strip in (first, second))
+        for strip, sums in ((first, (block * b[:, None]).sum(2)), (second, (block * a[:, :, None]).sum(1))):
+            total = add_at(total, flat_index(strip, coupling.shape), sums)
+        return total, None
+
+    return lax.scan(add, jnp.zeros(coupling.size, coupling.dtype), edges.pairs)[0].reshape(coupling.shape)
+
+
+@jax.custom_jvp
+def log_det(graph: Graph, schur: Schur, known: Inverted) -> jax.Array:
+    """log|S| for each slot, whose value is `known`, as a function of S."""
+    return known.log_det
 
 
 @log_det.defjvp
-def _log_det_rule(primals: tuple[Graph, Schur], tangents: tuple[Any, Schur]) -> Any:
+def _log_det_rule(primals: tuple[Graph, Schur, Inverted], tangents: tuple[Any, ...]) -> tuple[jax.Array, jax.Array]:
     """tr(S⁻¹ dS) = ⟨S⁻¹, dC⟩ - 2 Σ ⟨S⁻¹ W, dW⟩, which spares the derivative of the factorisation."""
-    (graph, schur), change = primals, tangents[1]
-    lower, value, definite = cholesky(graph, schur)
-    inverse = jax.scipy.linalg.cho_solve((lower, True), Dense(lower.shape[-1]).identity(lower))
-    slope = (inverse * change.corner).sum((1, 2))
+    (graph, schur, _), change, value, matrix = primals, tangents[1], log_det(*primals), inverse(*primals)
+    side, slope = matrix.shape[-1], jnp.zeros_like(value)
+    for at, dot in _corner(graph, change):
+        products = gather(matrix.ravel(), _places(at, at, side)) * dot
+        slope += scatter(products.sum((0, 1)), lax.div(at[0], jnp.int32(side)), len(value))
     for (nodes, edges, coupling), dot in zip(_chain(graph, schur), change.couplings, strict=True):
-        per_strip = sum_leading(_inverse_times(inverse, len(nodes.slot), edges, coupling) * dot).sum(-1)
+        per_strip = (_inverse_times(matrix, nodes, edges, coupling) * dot).sum((0, 1))
         slope -= 2 * scatter(per_strip, gather(nodes.slot, edges.node), len(value))
-    return (value, definite), (slope, zero_tangent(definite))
+    return value, slope

@@ -149,9 +149,12 @@ def _strips_cost(sizes: np.ndarray, counts: np.ndarray, width: int) -> int:
     return (-(-sizes // width) @ counts) * (width + _STRIP_OVERHEAD)
 
 
-def cheapest_width(sizes: np.ndarray, counts: np.ndarray, also: int = 1) -> int:
-    """The best width of strips for `counts` groups of each of `sizes` rows: a power of two, or `also`."""
-    return min((*_STRIP_WIDTHS, int(min(also, _MAX_UNSPLIT))), key=lambda width: _strips_cost(sizes, counts, width))
+def cheapest_width(sizes: np.ndarray, counts: np.ndarray, any_width: bool = False) -> int:
+    """The best width of strips for `counts` groups of each of `sizes` rows: a power of two, which similar data sets
+    then share, unless `any_width` allows one that saves a tenth."""
+    costs = {width: _strips_cost(sizes, counts, width) for width in range(1, _MAX_UNSPLIT + 1)}
+    usual, best = min(_STRIP_WIDTHS, key=costs.__getitem__), min(costs, key=costs.__getitem__)
+    return best if any_width and costs[best] < 0.9 * costs[usual] else usual
 
 
 def balance(loads: np.ndarray, n_tiles: int) -> np.ndarray:
