@@ -16,7 +16,7 @@ from glmm_jax.engine.status import describe, has_value
 from glmm_jax.fitting import plateaus
 from glmm_jax.fitting.ascent import ascend
 from glmm_jax.fitting.auto import Auto, Ladder, sampling_error
-from glmm_jax.fitting.information import Information, measure
+from glmm_jax.fitting.information import Information, first_metric, measure
 from glmm_jax.fitting.metrics import DenseMetric, Metric
 from glmm_jax.fitting.objective import Objective, Point
 from glmm_jax.fitting.other_modes import search_again
@@ -130,9 +130,9 @@ class _Estimation:
         if not parameters.start.all():  # some libraries' gradients are wrong at a logit of exactly zero
             nudged = objective(parameters.start + 1e-30 * np.sqrt(np.arange(2, size + 2)), self.point)
             self.point = nudged if np.isfinite(nudged.value) else self.point
-        self.metric = (DenseMetric if size <= MAX_DENSE else Metric)(self.point, objective)
+        self.metric = (first_metric if size <= MAX_DENSE else Metric)(self.point, objective)
         # Standard errors are measured where the ascent stops, and vary less with θ the more subjects there are.
-        self.tolerance = float(np.clip(1e-11 * objective.n_subjects, 1e-10, 1e-6))
+        self.tolerance = float(np.clip(1e-11 * objective.n_groups, 1e-10, 1e-6))
         self.limit = _CONVERGED
         if data.dtype == np.float32:
             self.tolerance, self.limit = _CONVERGED, 100 * _CONVERGED
@@ -213,7 +213,7 @@ class _Estimation:
         self.at_saddle = higher is not None
         if higher is None or self.climb is not ascend:
             return False
-        self.point, self.metric = higher, DenseMetric(higher, self.objective)
+        self.point, self.metric = higher, first_metric(higher, self.objective)
         return True
 
     def _result(self) -> Estimate:

@@ -28,11 +28,20 @@ class Information:
         return self.directions @ self.directions.T
 
 
-def measure(objective: Objective, point: Point, metric: DenseMetric) -> Information:
+def first_metric(point: Point, objective: Objective) -> DenseMetric:
+    """From the subjects' scores; or where they are too few to tell, from a rough measurement."""
+    metric = DenseMetric(point, objective)
+    if not objective.scores_inform(len(point.theta)):
+        metric.information = np.diag(objective.data.n_rows / units(point.theta) ** 2)  # sets the steps
+        measure(objective, point, metric, rough=True)
+    return metric
+
+
+def measure(objective: Objective, point: Point, metric: DenseMetric, rough: bool = False) -> Information:
     """Also resets `metric` to the result."""
     single = objective.data.dtype == np.float32
-    large = objective.n_subjects >= _MANY_SUBJECTS or objective.cost(point.rule) >= _COSTLY
-    sides = (1,) if large and not single else (1, -1)
+    large = objective.n_groups >= _MANY_SUBJECTS or objective.cost(point.rule) >= _COSTLY
+    sides = (1,) if (large or rough) and not single else (1, -1)
     fraction = 0.1 if single else 1e-3 * len(sides)
     for _ in range(3):
         basis, flat = _basis(metric.information, units(point.theta))

@@ -137,7 +137,7 @@ class DenseMetric(Metric):
 
     def _renew(self, point: Point) -> bool:
         products = point.score_products
-        if products is None or not np.isfinite(products).all():
+        if products is None or not self._objective.scores_inform(len(products)) or not np.isfinite(products).all():
             return False
         diagonal = np.diag(products)
         # Few subjects cannot span the parameters, and a score of zero says nothing.

@@ -81,6 +81,8 @@ class Objective:
         host = jax.tree.map(np.asarray, data)
         self.weights: np.ndarray = host.weights
         self.n_subjects = int(np.count_nonzero(self.weights))
+        # What the sample size is to the likelihood's shape: the levels of the largest factor.
+        self.n_groups = max(map(len, data.factors.subject.values())) if data.factors else self.n_subjects
         self._n_rows = max(data.n_rows, self.n_subjects)
         on_cpu = jax.default_backend() == "cpu"
         self._workers = usable_cores() if on_cpu else 1
@@ -96,10 +98,14 @@ class Objective:
     def __exit__(self, *_: object) -> None:
         self._pool.shutdown(cancel_futures=True)
 
+    def scores_inform(self, size: int) -> bool:
+        """Whether the scores tell of the curvature in `size` parameters. Nested and crossed data may have too few."""
+        return self.problem.order is None or self.n_subjects >= 4 * size
+
     def negligible(self, point: Point) -> float:
         """A gain that is not worth having: far below any test's resolution, and above the rounding of a sum."""
         rounding = 10 * float(np.finfo(self.data.dtype).eps) * abs(point.value)
-        return max(min(1e-5 * self.n_subjects**0.5, 2e-3), rounding)
+        return max(min(1e-5 * self.n_groups**0.5, 2e-3), rounding)
 
     def cost(self, rule: Rule) -> int:
         """Rows times points."""
