@@ -68,7 +68,10 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     arguments = parser.parse_args()
-    rows, scaled = 10 * arguments.rows, [name for name in arguments.only if WORKLOADS[name].nodes == 1]
+    rows, scaled = (
+        10 * arguments.rows,
+        [name for name in arguments.only if WORKLOADS[name].nodes == 1 and not WORKLOADS[name].second],
+    )
     # New processes, and before this one grows: a child inherits its parent's peak.
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
         peaks = list(pool.map(peak_memory, scaled, [rows] * len(scaled)))

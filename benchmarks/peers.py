@@ -44,7 +44,7 @@ def by_gpboost(workload: Workload, frame: pd.DataFrame) -> Result:
 
     def fit() -> float:
         likelihood = {"binomial": "bernoulli_logit"}.get(workload.family, workload.family)
-        model = gpboost.GPModel(group_data=frame["g"].to_numpy(), likelihood=likelihood)
+        model = gpboost.GPModel(group_data=frame.filter(["g", "h"]).to_numpy(), likelihood=likelihood)
         model.fit(y=frame["y"].to_numpy(), X=np.column_stack([np.ones(len(frame)), frame[FIXED]]))
         model.get_coef(std_err=True)
         return -model.get_current_neg_log_likelihood()
@@ -52,7 +52,7 @@ def by_gpboost(workload: Workload, frame: pd.DataFrame) -> Result:
     return timed(fit)
 
 
-def _in_r(package: str, call: str, frame: pd.DataFrame) -> Result:
+def in_r(package: str, call: str, frame: pd.DataFrame) -> Result:
     if shutil.which("Rscript") is None:
         return None
     script = f"""
@@ -72,13 +72,13 @@ def by_lme4(workload: Workload, frame: pd.DataFrame) -> Result:
     if (workload.nodes > 1 and workload.slope) or workload.family == "negative_binomial":
         return None
     if workload.family == "gaussian":
-        return _in_r("lme4", f"lmer({workload.formula}, d, REML = FALSE)", frame)
-    return _in_r("lme4", f"glmer({workload.formula}, d, {workload.family}, nAGQ = {workload.nodes})", frame)
+        return in_r("lme4", f"lmer({workload.formula}, d, REML = FALSE)", frame)
+    return in_r("lme4", f"glmer({workload.formula}, d, {workload.family}, nAGQ = {workload.nodes})", frame)
 
 
 def by_glmmtmb(workload: Workload, frame: pd.DataFrame) -> Result:
     family = {"negative_binomial": "nbinom2"}.get(workload.family, workload.family)
-    return None if workload.nodes > 1 else _in_r("glmmTMB", f"glmmTMB({workload.formula}, d, {family})", frame)
+    return None if workload.nodes > 1 else in_r("glmmTMB", f"glmmTMB({workload.formula}, d, {family})", frame)
 
 
 PEERS = {"glmm": by_glmm, "gpboost": by_gpboost, "lme4": by_lme4, "glmmTMB": by_glmmtmb}

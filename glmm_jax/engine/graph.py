@@ -50,7 +50,7 @@ class Graph(NamedTuple):
 
 
 def flat_index(index: jax.Array, shape: tuple[int, ...]) -> Any:
-    """Where `x[..., index]` lies in the flattened x. XLA moves single numbers several times faster than short slices."""
+    """Where `x[..., index]` lies in the flattened x. XLA moves single numbers far faster than short slices."""
     leading, length = shape[:-1], shape[-1]
     starts = np.arange(math.prod(leading), dtype=np.int32 if math.prod(leading) * length < 2**31 else np.int64)
     return (length * starts).reshape(leading + (1,) * index.ndim) + index if leading else index

@@ -11,9 +11,9 @@ from glmm_jax.engine.graph import Crossing, Edges, Graph, Nodes
 from glmm_jax.engine.tiling import Block, Placement, balance, cheapest_width, rank_within, round_up
 
 MAX_DENSE_EFFECTS = 12_000
-_EDGE_WIDTHS = (1, 2, 4, 8, 16)
+_EDGE_WIDTHS = (1, 2, 4, 8)
 _PRODUCTS_PER_CHUNK = 2**18
-_SCATTER_COST = 80  # of adding one product to a scattered place, in multiplications inside a matrix product
+_SCATTER_COST = 150  # of adding one product to a scattered place, in multiplications inside a matrix product
 _MAX_PANEL = 24  # times the edges
 
 
@@ -109,7 +109,7 @@ def _block(
     strip_rows = by_leaf[leaf_counts[leaf_codes[by_leaf]] > 0][strip_rows]
 
     side = int(sides[members].max())
-    side = side if side > 500 else round_up(side)  # a large factorisation costs more than compiling again
+    side = round_up(side, bits=5)
     loads = np.bincount(leaf_subject[strip_leaf], minlength=len(sides))[members]
     room = max(budget // width * 7 // 8, loads.max())  # capacities are rounded up
     n_tiles = min(int(max(-(-loads.sum() // room), -(-len(members) // lapack.max_batch(side)))), len(members))
@@ -151,7 +151,9 @@ def _block(
         position = np.stack([link[factors.codes[name][example]] + j for name, q, link in dense for j in range(q)], 1)
         cells, cell = seats(leaf_subject[leaf_codes[example]]), cell[strip_rows]
         chain = list(zip(subjects, placed, [*parents, None], order.sizes, strict=False))
-        edge, edges = _edges(strip_leaf[:, None, None], position[cell].swapaxes(1, 2), chain, seats, slots.capacity, side)
+        edge, edges = _edges(
+            strip_leaf[:, None, None], position[cell].swapaxes(1, 2), chain, seats, slots.capacity, side
+        )
         unused = np.arange(side) >= slots.table(sides, 0)[..., None]
         crossing = Crossing(by_row(cells.place[cell]), cells.lanes_last(position), by_row(edge), edges, unused)
     graph = Graph(nodes, by_row(placed[0].place[strip_leaf]), by_row(strip_rows), by_row(mask, False), crossing)
@@ -189,5 +191,10 @@ def _edges(
         pairs = jobs.table(strips.place[np.stack([a, a - rank_within(a)], 1)], (-1, 0))
         chunk = min(_PRODUCTS_PER_CHUNK // width**2, jobs.capacity & -jobs.capacity)
         pairs = np.ascontiguousarray(pairs.reshape(len(pairs), -1, chunk, 2).swapaxes(2, 3))
-    edges = Edges(strips.table(nodes.place[owner]), strips.lanes_last(positions), up if up is None else strips.lanes_last(up), pairs)
+    edges = Edges(
+        strips.table(nodes.place[owner]),
+        strips.lanes_last(positions),
+        up if up is None else strips.lanes_last(up),
+        pairs,
+    )
     return flat[meeting].reshape(position.shape), (edges, *above)

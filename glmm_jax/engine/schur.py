@@ -71,7 +71,9 @@ def to_chain(graph: Graph, schur: Schur, x: jax.Array) -> list[jax.Array]:
 def to_dense(graph: Graph, schur: Schur, ys: Sequence[jax.Array]) -> jax.Array:
     """Σ W y."""
     links = zip(_chain(graph, schur), ys, strict=True)
-    return _summed(graph, ((e.position, sum_leading(w * gather(y, e.node)[:, None])) for (_, e, w), y in links), ys[0].dtype)
+    return _summed(
+        graph, ((e.position, sum_leading(w * gather(y, e.node)[:, None])) for (_, e, w), y in links), ys[0].dtype
+    )
 
 
 def diagonal(graph: Graph, schur: Schur) -> jax.Array:
@@ -105,7 +107,13 @@ def conjugate_gradients(graph: Graph, schur: Schur, target: jax.Array) -> tuple[
         length = (size / jnp.maximum(jnp.abs(curvature), 1e-30 * size))[:, None]
         residual = residual - length * image
         left = (scale * residual**2).sum(1)
-        new = x + length * direction, residual, scale * residual + (left / size)[:, None] * direction, left, curvature > 0
+        new = (
+            x + length * direction,
+            residual,
+            scale * residual + (left / size)[:, None] * direction,
+            left,
+            curvature > 0,
+        )
         return *select(running(state), new, state[:5]), count + 1
 
     start = jnp.zeros_like(target), target, scale * target, first, jnp.ones(len(target), bool), 0
@@ -119,7 +127,7 @@ def _places(rows: jax.Array, columns: jax.Array, side: int) -> jax.Array:
 
 
 def _strips(pairs: jax.Array, dtype: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The two strips of each pair, and its weight: only the symmetric part of S counts, so a visit serves both orders."""
+    """The two strips of each pair, and its weight: only the symmetric part of S counts, so one order will do."""
     first, second = pairs[..., 0, :].ravel(), pairs[..., 1, :].ravel()
     return jnp.maximum(first, 0), second, jnp.sign(first - second).astype(dtype) + 1
 
@@ -162,7 +170,9 @@ def cholesky(graph: Graph, schur: Schur) -> tuple[jax.Array, jax.Array, jax.Arra
 
 def invert(graph: Graph, schur: Schur) -> Inverted:
     lower, log_det, definite = cholesky(graph, schur)
-    return Inverted(jax.scipy.linalg.cho_solve((lower, True), Dense(lower.shape[-1]).identity(lower)), log_det, definite)
+    return Inverted(
+        jax.scipy.linalg.cho_solve((lower, True), Dense(lower.shape[-1]).identity(lower)), log_det, definite
+    )
 
 
 @jax.custom_jvp
@@ -189,7 +199,8 @@ def _inverse_times(inverse: jax.Array, nodes: Nodes, edges: Edges, coupling: jax
         first, second, weight = _strips(pair, coupling.dtype)
         block = gather(flat, _places(gather(edges.position, first), gather(edges.position, second), side))
         a, b = (gather(coupling, strip) * weight / 2 for strip in (first, second))
-        for strip, sums in ((first, (block * b[:, None]).sum(2)), (second, (block * a[:, :, None]).sum(1))):
+        by_columns, by_rows = (block * b[:, None]).transpose(2, 0, 1, 3), (block * a[:, :, None]).swapaxes(0, 1)
+        for strip, sums in ((first, sum_leading(by_columns)), (second, sum_leading(by_rows))):
             total = add_at(total, flat_index(strip, coupling.shape), sums)
         return total, None
 

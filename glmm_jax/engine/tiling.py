@@ -180,7 +180,7 @@ def _round_down(n: int) -> int:
     return n // step * step
 
 
-def round_up(n: int) -> int:
-    """To three significant bits, so that similar data sets share compiled code."""
-    step = 1 << max(int(n).bit_length() - 3, 0)
+def round_up(n: int, bits: int = 3) -> int:
+    """To a few significant bits, so that similar data sets share compiled code."""
+    step = 1 << max(int(n).bit_length() - bits, 0)
     return int(-(-n // step) * step)

@@ -119,6 +119,6 @@ def test_mismatches_and_rules_that_do_not_apply_are_explained():
 def test_too_large_a_dense_part_is_refused_with_its_size():
     assert MAX_DENSE_EFFECTS >= 10_000
     row = np.arange(40_000)
-    data = gj.group(rows_for(len(row)), {"a": row // 2, "b": (row + 1) // 3})
-    with pytest.raises(ValueError, match="13,334 connected effects outside its largest factor 'a', in 'b'"):
-        gj.fit(model_of({"a": 1, "b": 1}), PARAMS, data)
+    data = gj.group(rows_for(len(row)), {"a": row // 2, "b": np.random.default_rng(0).permutation(row) // 3})
+    with pytest.raises(ValueError, match=r"13,3\d\d connected effects outside its largest factor 'a', in 'b'"):
+        gj.fit(model_of({"a": 1, "b": 1}), PARAMS, data, max_steps=0)

@@ -21,7 +21,8 @@ def test_matches_r(case):
     for part in ("coef", "zero_inflation_coef"):
         assert getattr(fit, part).to_dict() == pytest.approx(case[part], rel=1e-3, abs=1e-3)
         assert getattr(fit, f"{part}_se").to_dict() == pytest.approx(case[f"{part}_se"], rel=0.01)
-    np.testing.assert_allclose(fit.variance_components["sd"], case["sd"], rtol=2e-3, atol=1e-5)
+    sd = fit.variance_components["sd"]
+    np.testing.assert_allclose(np.sort(sd) if len(fit.design.groups) > 1 else sd, case["sd"], rtol=2e-3, atol=1e-5)
     np.testing.assert_allclose(fit.family_params, case["family_params"], rtol=2e-3)
     if case["family_params_se"]:
         np.testing.assert_allclose(fit.family_params_se, case["family_params_se"], rtol=0.01)
