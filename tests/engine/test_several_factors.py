@@ -114,7 +114,7 @@ def test_nested_quadrature_matches_brute_force():
     value, gradient = jax.value_and_grad(lambda p: gj.log_marginal(model, p, data, gj.Quadrature(31)))(TREE_PARAMS)
     assert value == pytest.approx(by_trapezoids(TREE_PARAMS, by, y).sum(), abs=1e-5)
     np.testing.assert_allclose(gradient, differences(lambda p: by_trapezoids(p, by, y).sum(), TREE_PARAMS), atol=1e-4)
-    laplace = gj.log_marginal(model, TREE_PARAMS, data)
+    laplace = float(gj.log_marginal(model, TREE_PARAMS, data))
     assert abs(laplace - value) > 0.1
     assert gj.log_marginal(model, TREE_PARAMS, data, gj.Quadrature(1)) == pytest.approx(laplace, abs=1e-10)
 
