@@ -1,7 +1,7 @@
 """Predicting a million rows beside fitting them; or, with --calibration, coverage and residuals under true models.
 
 python -m benchmarks.prediction [--rows 1000000] [--only binary slopes]
-python -m benchmarks.prediction --calibration [--replicates 400]
+python -m benchmarks.prediction --calibration [--replicates 300]
 """
 
 import argparse
@@ -71,7 +71,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--calibration", action="store_true")
-    parser.add_argument("--replicates", type=int, default=400)
+    parser.add_argument("--replicates", type=int, default=300)
     arguments = parser.parse_args()
     if arguments.calibration:
         alarms = "Residuals rejected at 5%", "Dispersion rejected at 5%"

@@ -14,7 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from glmm_jax.families import Family
-from glmm_jax.families._records import trials_or_one
 from glmm_jax.formula.rowwise import inputs_of
 
 _REACH = 6.5  # standard deviations
@@ -46,7 +45,7 @@ def _quantity(scale: str, family: Family, row: dict[str, Any], shape: Any, value
     if scale == "dispersion":
         return jnp.exp(row[scale])[:, None]
     if not family.absorbs_intercept:
-        return (family.mean(inputs_of(row, shape)) / trials_or_one(row.get("trials")))[:, None]
+        return (family.mean(inputs_of(row, shape)) / row.get("trials", 1.0))[:, None]
     inputs = inputs_of({name: x[:, None] for name, x in row.items()}, shape)
     probabilities = jnp.exp(family.log_density(jnp.arange(len(values)), inputs))
     return probabilities if scale == "probability" else probabilities @ values[:, None]

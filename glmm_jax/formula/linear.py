@@ -77,7 +77,7 @@ class Linear:
 
     def at_limits(self, role: str, eta: np.ndarray, sides: np.ndarray) -> np.ndarray:
         """An infinite predictor goes so far out that the family is at its limit."""
-        far = 1e15 if role == "mean" and self.family.link.name == "cauchit" else 100.0
+        far = 1e60 if role == "mean" and self.family.link.name in ("cauchit", "identity") else 100.0
         return np.where(np.isinf(sides), np.copysign(far, sides), eta)
 
     def loadings(self, rows: Rows, part: RandomPart) -> np.ndarray:

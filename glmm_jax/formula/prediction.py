@@ -109,7 +109,7 @@ def predict(
     found = np.concatenate(parts)
     if rows.sides:
         warn_if_open(np.isnan(found[:, 0, 0]), rows.index[rows.positions], 3)
-        found[np.isnan(found[:, 0, 0])] = np.nan
+        found[~np.isfinite(found[:, 0, 0]), 1:] = np.nan
     return _table(fit, rows.spread(found), rows.index, scale)
 
 

@@ -79,7 +79,10 @@ class Target:
         at_limit = np.isinf(sides).any(0)
         settled = at_limit & (np.abs(values.estimate[:, 0]) < 1e-12)
         estimate = np.where((np.isnan(sides).any(0) & ~settled)[:, None], np.nan, values.estimate)
-        return replace(values, estimate=np.where(settled[:, None] & (estimate < 1e-12), 0, estimate), at_limit=at_limit)
+        if at_limit.any():
+            sizes = np.where(at_limit[:, None], np.abs(estimate), 1)
+            estimate = np.select([sizes < 1e-12, sizes > 1e30], [0, np.copysign(np.inf, estimate)], estimate)
+        return replace(values, estimate=estimate, at_limit=at_limit)
 
     def _link(self, at: Predictors) -> Values:
         eta, slopes = at.means["mean"] + at.sides.get("mean", 0), at.mean_slopes.get("mean")

@@ -15,11 +15,19 @@ from glmm_jax.engine.marginal import integrate
 from glmm_jax.engine.model import Model
 from glmm_jax.engine.posterior import posterior
 from glmm_jax.engine.rules import Importance, Quadrature
-from glmm_jax.engine.status import name_subjects
+from glmm_jax.engine.status import has_value, name_subjects
 from glmm_jax.inference.intervals import normal_quantile
 from glmm_jax.inference.responses import check_choice, generator
 from glmm_jax.inference.sampler import as_key, random_key
-from glmm_jax.inference.user_rows import at_rows, each_row, in_given_order, level_codes, on_device, zero_effects
+from glmm_jax.inference.user_rows import (
+    at_rows,
+    each_row,
+    in_given_order,
+    level_codes,
+    on_device,
+    subject_of_rows,
+    zero_effects,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -156,7 +164,9 @@ def _marginal(model: Model, params: Any, data: GroupedData, mean: Callable[..., 
     nodes = min(int(4096 ** (1 / model.coordinates.size) + 1e-9), 127)
     rule = Quadrature(nodes) if nodes >= 7 else Importance(8192)
 
-    def total(t: jax.Array) -> jax.Array:
-        return integrate(prior, params, replace(data, rows={"t": t, "row": data.rows}), rule).log_likelihood.sum()
+    def total(t: jax.Array) -> tuple[jax.Array, jax.Array]:
+        found = integrate(prior, params, replace(data, rows={"t": t, "row": data.rows}), rule)
+        return found.log_likelihood.sum(), has_value(found.status)
 
-    return jax.grad(total)(jnp.zeros(n_rows, data.dtype))
+    averages, integrated = jax.grad(total, has_aux=True)(jnp.zeros(n_rows, data.dtype))
+    return jnp.where(integrated[subject_of_rows(data)], averages, jnp.nan)

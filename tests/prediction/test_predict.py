@@ -153,7 +153,6 @@ def test_rows_as_users_hold_them():
 
 @cache
 def transformed():
-    """On the rows and in the form of the sleep model, so that it reuses that compiled code."""
     frame = SLEEP.assign(f=np.tile(["a", "b", "c"], 60), t=np.linspace(1, 2, 180), x=np.cos(np.arange(180)))
     formula = "Reaction ~ scale(x) + poly(t, 2) + bs(Days, df=4) + relevel(f, 'b') + (1 | Subject)"
     return frame, gj.glmm(formula, frame)
