@@ -31,8 +31,7 @@ class Lockstep:
 
     def __init__(self, stack: Stack, starts: np.ndarray, rule: Rule, runaway: Runaway | None) -> None:
         self.stack, self.runaway, count = stack, runaway, len(starts)
-        shape = count, stack.objective.data.n_subjects, stack.objective.model.coordinates.size
-        self.points = stack(np.arange(count), starts, rule, np.full(shape, np.nan))
+        self.points = stack(np.arange(count), starts, rule, stack.layout.cold_modes(count))
         self.rules = [rule] * count
         self.free = stack.free.copy()
         self.information = self._from_scores(self.points)
@@ -74,7 +73,7 @@ class Lockstep:
             step, reach = step[going], reach[going]
             reach = np.where((step * theta < 0) & (np.abs(theta) > 0.3), 0.8 * np.abs(theta), reach)
             step *= (length[which] / np.maximum(np.abs(step / reach).max(1), 1))[:, None]
-            trial = self.stack(which, theta + step, rule, points.subjects.mode[which])
+            trial = self.stack(which, theta + step, rule, points.modes(which))
             slope, gain = (step * gradient).sum(1), trial.value - value
             # Where rounding hides the gain, a slope that has fallen shows it.
             hidden = (gain > -1e-13 * np.abs(value)) & (np.abs((step * trial.gradient).sum(1)) < 0.9 * slope)
@@ -95,7 +94,7 @@ class Lockstep:
         basis = np.where(both, scale[:, :, None] * (left * values[:, None]) @ left.swapaxes(1, 2), 0)
         basis /= np.maximum(np.abs(basis / units(here.theta)[:, :, None]).max(1, keepdims=True), 1)
         thetas = (here.theta[:, None] + _STEP * basis.swapaxes(1, 2)).reshape(-1, size)
-        moved = self.stack(which.repeat(size), thetas, rule, here.subjects.mode.repeat(size, axis=0))
+        moved = self.stack(which.repeat(size), thetas, rule, self.points.modes(which.repeat(size)))
         computed = np.isfinite(moved.value).reshape(-1, size).all(1)
         curvature = (here.gradient[:, None] - moved.gradient.reshape(-1, size, size)) @ basis / _STEP
         curvature = np.where(both & computed[:, None, None], curvature, eye)
@@ -123,7 +122,7 @@ class Lockstep:
         if (back := far[~rising]).size:
             theta = self.points.theta[back]
             theta[:, j] = direction * self._next_leap[back]
-            self.points.put(back, self.stack(back, theta, rule, self.points.subjects.mode[back]))
+            self.points.put(back, self.stack(back, theta, rule, self.points.modes(back)))
             self.free[back, j], self._next_leap[back] = True, np.inf
             self.information[back] = self._from_scores(self.points.take(back), back)
         return confirmed
@@ -138,7 +137,7 @@ class Lockstep:
         if which.size:
             theta = points.theta[which]
             self._next_leap[which], theta[:, j] = direction * theta[:, j] + 1, direction * _FAR
-            trial = self.stack(which, theta, rule, points.subjects.mode[which])
+            trial = self.stack(which, theta, rule, points.modes(which))
             better = (trial.value > points.value[which]) & (direction * trial.gradient[:, j] > 0)
             points.put(which[better], trial.take(better))
             self.free[which[better], j] = False

@@ -24,6 +24,7 @@ from glmm_jax.fitting.stack import Layout, Stack, Task
 
 _MAX_CHUNK = 256  # responses
 _CHUNK_NUMBERS = 2**22  # responses times rows times parameters squared, which bounds a chunk's memory
+_MAX_LINKED_ROWS = 20_000  # with several factors; beyond it, a call holds too much work to gain from company
 _TOLERANCE = 1e-8  # of the Newton decrement; a last step with the measured curvature then squares what is left
 _MAX_ROUNDS = 4
 _MIN_STEPS = 200  # a lower `max_steps` is a wish to stop early, which only `estimate` grants
@@ -47,11 +48,12 @@ class Batcher:
     ) -> None:
         check_settings(model, data, settings)
         self.parameters, self._settings, self._runaway = parameters, settings, runaway
-        self._rule = Ladder.first_rule if isinstance(settings.method, Auto) else settings.method
+        self._method = Laplace() if isinstance(settings.method, Auto) and data.crossed else settings.method
+        self._rule = Ladder.first_rule if isinstance(self._method, Auto) else self._method
         self._layout: Layout | None = None
         self.chunk_size = 1
         usual = settings.optimizer is None and settings.max_steps >= _MIN_STEPS and data.dtype == np.float64
-        if not usual or data.factors is not None:
+        if not usual or (data.factors is not None and data.n_rows > _MAX_LINKED_ROWS):
             return
         with Objective(model, parameters, data, settings.log_prior) as objective:
             if objective.batch_sizes():
@@ -67,7 +69,7 @@ class Batcher:
         with np.errstate(all="ignore"):
             starts = np.array([task.start for task in tasks])
             lockstep = Lockstep(Stack(self._layout, tasks), starts, self._rule, self._runaway)
-            checks = Checks(lockstep, self._settings.method)
+            checks = Checks(lockstep, self._method)
             found = self._collect(lockstep, checks, _converge(lockstep, checks))
         return [found.get(k) for k in range(len(tasks))]
 
@@ -96,7 +98,7 @@ class Batcher:
                 integration_error=float(checks.ladders[k].error if checks.ladders else error),
                 stopped_short=False,
                 failed_check="",
-                modes=points.subjects.mode[k],
+                modes=checks.point(k).per_subject("mode"),
                 status=np.zeros(len(weights), np.int32),
                 multimodal=np.zeros(len(weights), bool),
                 evaluations=int(lockstep.stack.evaluations[k]),

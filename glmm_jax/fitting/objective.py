@@ -117,7 +117,7 @@ class Objective:
     def batch_sizes(self) -> list[tuple[Piece, int]]:
         """Each piece with the tiles in one call of its compiled code; nothing if a call cannot take several θ."""
         pieces = {work.piece.block: (work.piece, len(work.live)) for work in self._work}
-        return list(pieces.values()) if self._with_scores and self.problem.order is None else []
+        return list(pieces.values()) if self._with_scores else []
 
     def __call__(self, theta: np.ndarray, near: Point, rule: Rule | None = None) -> Point:
         return next(self.many([theta], near, rule))

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
 
 from glmm_jax.engine.rules import Rule
@@ -29,8 +30,9 @@ class _Point:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.points, name)[self.place]
 
-    def per_subject(self, name: str) -> np.ndarray:
-        return getattr(self.points.subjects, name)[self.place]
+    def per_subject(self, name: str) -> Any:
+        field = getattr(self.points.subjects, name)
+        return {factor: x[self.place] for factor, x in field.items()} if isinstance(field, dict) else field[self.place]
 
 
 class _Unanswered(Exception):
@@ -104,7 +106,9 @@ class Checks:
                 [start for modes, *_ in memory.searches for start in modes],
             )
             own = np.full(len(starts), k)
-            found = lockstep.stack(own, lockstep.points.theta[own], rule, np.array(starts), max_steps)
+            found = lockstep.stack(
+                own, lockstep.points.theta[own], rule, jax.tree.map(lambda *x: np.stack(x), *starts), max_steps
+            )
             trials = (_Point(found, place, rule) for place in range(len(starts)))
             memory.found = [[next(trials) for _ in modes] for modes, *_ in memory.searches]
         verdicts = (search_again(self._memories[k], point) for k, point in points.items())

@@ -1,6 +1,7 @@
 """The log likelihoods of several responses of one design, each at its own θ, by the compiled code of a single fit."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -34,10 +35,13 @@ class Points(NamedTuple):
     gradient: np.ndarray
     log_prior: np.ndarray
     score_products: np.ndarray
-    subjects: Outcome  # responses, then subjects in the order of the labels
+    subjects: Outcome  # responses, then subjects or levels in the order of the labels
 
     def take(self, which: Any) -> "Points":
         return jax.tree.map(lambda x: x[which], self)
+
+    def modes(self, which: np.ndarray) -> Any:
+        return take(self.subjects.mode, which)
 
     def put(self, which: Any, other: "Points") -> None:
         for old, new in zip(jax.tree.leaves(self), jax.tree.leaves(other), strict=True):
@@ -50,6 +54,7 @@ class _Cut(NamedTuple):
     tiles: tiling.Tile
     rows: np.ndarray
     weights: np.ndarray
+    places: Any  # where each mode stands among all; -1 for padding
 
 
 class Layout:
@@ -57,21 +62,39 @@ class Layout:
 
     def __init__(self, objective: Objective) -> None:
         self.objective, self.data = objective, jax.tree.map(np.asarray, objective.data)
-        self.cuts = []
+        self.cuts, order = [], objective.problem.order
         for piece, size in objective.batch_sizes():
             placements = (take(piece.block.placements, k) for k in range(piece.block.n_tiles))
             parts = (tiling.cut(self.data, piece.block.width, placement) for placement in placements)
             tiles, rows = jax.tree.map(lambda *x: np.stack(x), *parts)
-            self.cuts.append(_Cut(piece, size, tiles, rows, np.where(tiles.live, self.data.weights[tiles.subject], 0)))
-        subjects = np.concatenate([np.where(cut.tiles.live, cut.tiles.subject, -1).ravel() for cut in self.cuts])
-        self.slot_of_subject = np.argsort(subjects)[-self.data.n_subjects :]
+            weights = np.where(tiles.live, self.data.weights[tiles.subject], 0)
+            self.cuts.append(_Cut(piece, size, tiles, rows, weights, tiling.mode_places(tiles, order and order.names)))
+        self._slots = _inverse(*(tiling.mode_places(cut.tiles, None) for cut in self.cuts))
+        self._nodes = jax.tree.map(_inverse, *(cut.places for cut in self.cuts))
+
+    def cold_modes(self, count: int) -> Any:
+        """Starts for `count` responses that ask for the model's own."""
+        start = self.objective.problem.default_start
+        return jax.tree.map(lambda at, x: np.full((count, len(at), len(x)), np.nan), self._nodes, start)
+
+    def in_order(self, parts: list[Outcome]) -> Outcome:
+        """From each cut's slots and nodes, on the second axis, to the order of the labels."""
+        out = jax.tree.map(lambda *x: np.concatenate(x, axis=1), *parts)
+        mode, spread = (jax.tree.map(lambda x, at: x[:, at], tree, self._nodes) for tree in (out.mode, out.spread))
+        others = jax.tree.map(lambda x: x[:, self._slots], out._replace(mode=None, spread=None))
+        return others._replace(mode=mode, spread=spread)
+
+
+def _inverse(*places: np.ndarray) -> np.ndarray:
+    joined = np.concatenate([at.ravel() for at in places])
+    return np.argsort(joined)[np.count_nonzero(joined < 0) :]
 
 
 class Stack:
     """Tile t of response r is unit `r * n_tiles + t`. Units share a call and nothing else."""
 
     def __init__(self, layout: Layout, tasks: Sequence[Task]) -> None:
-        self.objective, self._layout = layout.objective, layout
+        self.objective, self.layout = layout.objective, layout
         self._shift, self._matrix = np.array([task.shift for task in tasks]), np.array([task.matrix for task in tasks])
         self.free: np.ndarray = np.count_nonzero(self._matrix, axis=1) > 0
         self.evaluations = np.zeros(len(tasks), int)
@@ -79,11 +102,11 @@ class Stack:
         self._fixed = [self._precompute(cut, columns, len(tasks)) for cut in layout.cuts]
 
     def __call__(
-        self, which: np.ndarray, theta: np.ndarray, rule: Rule, modes: np.ndarray, max_steps: int = MAX_STEPS
+        self, which: np.ndarray, theta: np.ndarray, rule: Rule, modes: Any, max_steps: int = MAX_STEPS
     ) -> Points:
         """The responses `which`, which may repeat, with their searches started at `modes`."""
-        objective, layout, matrix = self.objective, self._layout, self._matrix[which]
-        points = points_for(rule, None, modes.shape[-1], objective.data.dtype)
+        objective, layout, matrix = self.objective, self.layout, self._matrix[which]
+        points = points_for(rule, objective.problem.order, objective.model.coordinates.size, objective.data.dtype)
         points = points and jax.device_put(any_count(points))
         settings = objective.problem.default_start, points, np.int32(max_steps)
         common = self._shift[which] + np.einsum("rij,rj->ri", matrix, theta)
@@ -91,7 +114,7 @@ class Stack:
             _evaluate(cut, fixed, which, common, modes, settings)
             for cut, fixed in zip(layout.cuts, self._fixed, strict=True)
         ]
-        out = jax.tree.map(lambda *x: np.concatenate(x, axis=1)[:, layout.slot_of_subject], *parts)
+        out = layout.in_order(parts)
         np.add.at(self.evaluations, which, 1)
 
         weights, log_prior = objective.weights, np.zeros(len(which))
@@ -109,7 +132,7 @@ class Stack:
         return Points(theta.copy(), np.where(usable, value, -np.inf), gradient, log_prior, products, subjects)
 
     def _precompute(self, cut: _Cut, columns: dict[str, np.ndarray], count: int) -> Any:
-        data, n_tiles, parts = self._layout.data, len(cut.rows), []
+        data, n_tiles, parts = self.layout.data, len(cut.rows), []
         for _, units in _calls(count * n_tiles, cut.size):
             response, tile = np.divmod(units, n_tiles)
             tiles, index = take(cut.tiles, tile), cut.rows[tile]
@@ -126,14 +149,18 @@ def _calls(count: int, size: int) -> list[tuple[int, np.ndarray]]:
     ]
 
 
-def _evaluate(cut: _Cut, fixed: Any, which: np.ndarray, theta: np.ndarray, modes: np.ndarray, settings: Any) -> Outcome:
+def _placed(request: np.ndarray, modes: np.ndarray, places: np.ndarray) -> np.ndarray:
+    return np.where(places[..., None] < 0, np.nan, modes[request[:, None], places])
+
+
+def _evaluate(cut: _Cut, fixed: Any, which: np.ndarray, theta: np.ndarray, modes: Any, settings: Any) -> Outcome:
     """An outcome with responses on the first axis, and all their slots on the second."""
     piece, n_tiles, outcomes = cut.piece, len(cut.rows), []
     for count, units in _calls(len(which) * n_tiles, cut.size):
         request, tile = np.divmod(units, n_tiles)
         tiles = take(cut.tiles, tile)
         batch = Batch(np.int32(count), tiles, take(fixed, which[request] * n_tiles + tile), cut.weights[tile])
-        starts = modes[request[:, None], tiles.subject]
+        starts = jax.tree.map(partial(_placed, request), modes, take(cut.places, tile))
         out = evaluate_batch(piece.integrand, True, theta[request], piece.inputs, batch, starts, *settings)
         outcomes.append(jax.tree.map(np.asarray, out))
 

@@ -230,10 +230,11 @@ def test_several_factors_share_one_compiled_program():
     noise = np.random.default_rng(0).normal(size=(167, 3))
     responses = predictors(3, 1, 9) + noise[data.h] + noise[7:]
     first = gj.glmm("y" + right, data.assign(y=responses[:, 0]))
-    with compilations() as compiled:
+    with compilations() as compiled, separate_fits() as runs:
         fits = gj.glmm_many(right, data, responses)
         replicates = first.bootstrap(2, seed=0).replicates
     assert "jit(evaluate_batch)" not in compiled
+    assert runs == []
     assert_same_fit(fits, 0, first)
     assert_same_test(fits.test("x").iloc[0], first.test("x"))
     assert_same_fit(fits, 2, gj.glmm("y" + right, data.assign(y=responses[:, 2])))
