@@ -18,6 +18,7 @@ from glmm_jax.engine import fast_math, schur
 from glmm_jax.engine.curvature import Ascent, Factor, Vector, push, safe_pivot
 from glmm_jax.engine.factors import Order
 from glmm_jax.engine.graph import Graph, gather, scatter, sum_leading
+from glmm_jax.engine.inversion import invert
 from glmm_jax.engine.schur import Schur
 
 Columns = tuple[jax.Array, ...]  # of R, for one factor's effects: each runs from its pivot to the top of the chain
@@ -144,7 +145,7 @@ class Elimination:
     def inverted(self, curvature: Curvature) -> Any:
         """What `factor` and `solve` expect to find in the graph, so that the costly part is done once for both."""
         rest = self._eliminate(curvature)[0].schur
-        return rest and schur.invert(self.graph, rest)
+        return rest and invert(schur.complement(self.graph, rest))
 
     def factor(self, curvature: Curvature) -> Factor:
         root, log_det, _, definite = self._eliminate(curvature)
@@ -193,7 +194,7 @@ class Elimination:
     def colouring(self, root: Root) -> Callable[[Vector], Vector]:
         """The map from v to R⁻ᵀ v."""
         depth = self.order.depth
-        lowers = [] if root.schur is None else [schur.cholesky(self.graph, root.schur)[0]]
+        lowers = [] if root.schur is None else [jnp.linalg.cholesky(schur.complement(self.graph, root.schur))]
         solve = partial(lax.linalg.triangular_solve, left_side=True, lower=True, transpose_a=True)
         return lambda v: self._backward(root, v[:depth], tuple(solve(x, v[depth][..., None])[..., 0] for x in lowers))
 

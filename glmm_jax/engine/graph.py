@@ -27,7 +27,9 @@ class Edges(NamedTuple):
     node: Any  # (strips,)
     position: Any  # (width, strips)
     parent: Any  # the same meeting among the next factor's flattened edges; None on top
-    pairs: Any  # (chunks, 2, size): strips a ≥ b of one node; None where a dense product is cheaper
+    # How W Wᵀ is summed: over pairs of strips, or where nodes meet many positions, by dense products. The other is None.
+    pairs: Any  # (chunks, 2, size): strips a ≥ b of one node
+    panels: Any  # (chunks, size): the strips of each equal run of nodes; -1 for padding
 
 
 class Crossing(NamedTuple):
@@ -58,6 +60,8 @@ def flat_index(index: jax.Array, shape: tuple[int, ...]) -> Any:
 
 def gather(x: jax.Array, index: jax.Array) -> jax.Array:
     """`x[..., index]`."""
+    if x.shape[-1] == 1:
+        return jnp.broadcast_to(x.reshape(x.shape[:-1] + (1,) * index.ndim), x.shape[:-1] + index.shape)
     flat = flat_index(index, x.shape)
     return jnp.ravel(x).at[flat].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
@@ -65,6 +69,8 @@ def gather(x: jax.Array, index: jax.Array) -> jax.Array:
 def scatter(x: jax.Array, index: jax.Array, length: int) -> jax.Array:
     """The transpose of `gather`: sums over the trailing axes of `x`, which `index` covers."""
     shape = (*x.shape[: x.ndim - index.ndim], length)
+    if length == 1:
+        return x.reshape(*shape, -1).sum(-1)
     return add_at(jnp.zeros(math.prod(shape), x.dtype), flat_index(index, shape), x).reshape(shape)
 
 

@@ -14,7 +14,8 @@ MAX_DENSE_EFFECTS = 12_000
 _EDGE_WIDTHS = (1, 2, 4, 8)
 _PRODUCTS_PER_CHUNK = 2**18
 _SCATTER_COST = 150  # of adding one product to a scattered place, in multiplications inside a matrix product
-_MAX_PANEL = 24  # times the edges
+_PANEL_ENTRIES = 2**18  # so that a panel fits the cache,
+_PANEL_NODES = 512  # unless adding its product to S would then be the main cost
 
 
 @lru_cache(maxsize=4)
@@ -58,8 +59,9 @@ class _Seats:
     """A place in a tile for each item, in the order of the items' slots. `seat` is tile · slots + slot, or -1."""
 
     def __init__(self, seat: np.ndarray, n_tiles: int, n_slots: int) -> None:
+        self.tile = seat // n_slots
         self.items = np.argsort(seat, kind="stable")[np.count_nonzero(seat < 0) :]
-        self._tile, self._n_tiles = seat[self.items] // n_slots, n_tiles
+        self._tile, self._n_tiles = self.tile[self.items], n_tiles
         self._place = rank_within(self._tile)
         self.place = np.zeros(len(seat), np.int32)
         self.place[self.items] = self._place
@@ -173,28 +175,31 @@ def _edges(
         return int(strips @ (strips + 1)) // 2 * (width + 1) ** 2
 
     width = min(_EDGE_WIDTHS, key=pair_cost)
-    panel = np.count_nonzero(counts) * side
-    as_panel = (
-        n_slots == 1 and panel * side * size < _SCATTER_COST * pair_cost(width) and panel < _MAX_PANEL * len(keys)
-    )
     owner, items, mask = _strips(counts, width)
     strips, positions = seats(subject[owner]), keys[items] % span
     flat = (strips.place[:, None] + strips.capacity * np.arange(width))[mask]
-    up, above = (
-        (None, ()) if parents is None else _edges(parents[owner, None], positions, chain[1:], seats, n_slots, side)
-    )
-    pairs = None
-    if not as_panel:
+    up, above = None, ()
+    if parents is not None:
+        up, above = _edges(parents[owner, None], positions, chain[1:], seats, n_slots, side)
+        up = strips.lanes_last(up)
+    node, pairs, panels = strips.table(nodes.place[owner]), None, None
+    if n_slots == 1 and np.count_nonzero(counts) * side**2 * size < _SCATTER_COST * pair_cost(width):
+        n_panels = nodes.capacity // _chunk(nodes.capacity, max(_PANEL_ENTRIES // (side * size), _PANEL_NODES))
+        runs = _Seats(
+            strips.tile * n_panels + nodes.place[owner] // (nodes.capacity // n_panels), len(node) * n_panels, 1
+        )
+        panels = runs.table(strips.place, -1).reshape(len(node), n_panels, -1)
+    else:
         a = np.repeat(np.arange(len(owner)), rank_within(owner) + 1)
         jobs = seats(subject[owner[a]])
         # A padding pair has a < b, which gives it no weight.
         pairs = jobs.table(strips.place[np.stack([a, a - rank_within(a)], 1)], (-1, 0))
-        chunk = min(_PRODUCTS_PER_CHUNK // width**2, jobs.capacity & -jobs.capacity)
-        pairs = np.ascontiguousarray(pairs.reshape(len(pairs), -1, chunk, 2).swapaxes(2, 3))
-    edges = Edges(
-        strips.table(nodes.place[owner]),
-        strips.lanes_last(positions),
-        up if up is None else strips.lanes_last(up),
-        pairs,
-    )
+        pairs = pairs.reshape(len(pairs), -1, _chunk(jobs.capacity, _PRODUCTS_PER_CHUNK // width**2), 2)
+        pairs = np.ascontiguousarray(pairs.swapaxes(2, 3))
+    edges = Edges(node, strips.lanes_last(positions), up, pairs, panels)
     return flat[meeting].reshape(position.shape), (edges, *above)
+
+
+def _chunk(capacity: int, wanted: int) -> int:
+    """A size near `wanted` that divides `capacity`."""
+    return capacity if capacity <= wanted else min(1 << (wanted.bit_length() - 1), capacity & -capacity)

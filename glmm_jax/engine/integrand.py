@@ -164,6 +164,8 @@ def expanded(term: Term, inputs: Values) -> tuple[Program, Values]:
 
 
 def _to_strips(tile: Tile, per_subject: Any) -> Any:
+    if tile.owner is not None and len(tile.live) == 1:
+        return jax.tree.map(lambda x: jnp.broadcast_to(x, tile.owner.shape + x.shape[1:]), per_subject)
     return per_subject if tile.owner is None else take(per_subject, tile.owner)
 
 

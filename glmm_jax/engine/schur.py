@@ -12,22 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from glmm_jax.engine.curvature import Dense
 from glmm_jax.engine.derivatives import select
 from glmm_jax.engine.graph import Edges, Graph, Nodes, add_at, flat_index, gather, scatter, sum_leading
+from glmm_jax.engine.inversion import Inverted
 
 
 class Schur(NamedTuple):
     blocks: tuple[jax.Array, ...]  # of C: the likelihood's for each cell, then each dense factor's density's
     couplings: tuple[jax.Array, ...]
-
-
-class Inverted(NamedTuple):
-    """Plain numbers: `inverse` and `log_det` give them their derivatives."""
-
-    inverse: jax.Array
-    log_det: jax.Array
-    definite: jax.Array
 
 
 def positions(nodes: Nodes, size: int) -> jax.Array:
@@ -128,51 +120,47 @@ def _places(rows: jax.Array, columns: jax.Array, side: int) -> jax.Array:
 
 def _strips(pairs: jax.Array, dtype: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The two strips of each pair, and its weight: only the symmetric part of S counts, so one order will do."""
-    first, second = pairs[..., 0, :].ravel(), pairs[..., 1, :].ravel()
+    first, second = pairs
     return jnp.maximum(first, 0), second, jnp.sign(first - second).astype(dtype) + 1
 
 
-def _panel(nodes: Nodes, edges: Edges, coupling: jax.Array, side: int) -> tuple[jax.Array, jax.Array]:
-    """W as a dense `(side, effects · nodes)` matrix, and where its entries went."""
-    n_effects, n_nodes = len(coupling), len(nodes.slot)
-    places = edges.position * (n_effects * n_nodes) + edges.node + n_nodes * np.arange(n_effects)[:, None, None]
-    return scatter(coupling, places, side * n_effects * n_nodes).reshape(side, -1), places
+def _panel(nodes: Nodes, edges: Edges, coupling: jax.Array, strips: jax.Array, side: int) -> tuple[jax.Array, ...]:
+    """One run of nodes' part of W as a dense `(side, effects · nodes)` matrix, and where its entries went."""
+    n_effects, n_nodes, real = len(coupling), len(nodes.slot) // len(edges.panels), jnp.maximum(strips, 0)
+    column = lax.rem(gather(edges.node, real), jnp.int32(n_nodes))
+    column += n_nodes * np.arange(n_effects, dtype=np.int32)[:, None, None]
+    places = gather(edges.position, real) * (n_effects * n_nodes) + column
+    values = jnp.where(strips < 0, 0, gather(coupling, real))
+    return scatter(values, places, side * n_effects * n_nodes).reshape(side, -1), places
 
 
-def _complement(graph: Graph, schur: Schur) -> jax.Array:
+def _subtract_products(total: jax.Array, nodes: Nodes, edges: Edges, coupling: jax.Array, side: int) -> jax.Array:
+    """The flat `total` less W Wᵀ."""
+
+    def by_panel(total: jax.Array, strips: jax.Array) -> tuple[jax.Array, None]:
+        panel, _ = _panel(nodes, edges, coupling, strips, side)
+        return total - (panel @ panel.T).ravel(), None
+
+    def by_pairs(total: jax.Array, pairs: jax.Array) -> tuple[jax.Array, None]:
+        first, second, weight = _strips(pairs, total.dtype)
+        a, b = -weight * gather(coupling, first), gather(coupling, second)
+        places = _places(gather(edges.position, first), gather(edges.position, second), side)
+        return add_at(total, places, sum_leading(a[:, :, None] * b[:, None])), None
+
+    return (lax.scan(by_panel, total, edges.panels) if edges.pairs is None else lax.scan(by_pairs, total, edges.pairs))[
+        0
+    ]
+
+
+def complement(graph: Graph, schur: Schur) -> jax.Array:
     unused, dtype = _unused(graph), schur.blocks[0].dtype
     side = unused.shape[1]
     total = (unused[:, None] * jnp.eye(side, dtype=dtype)).ravel()
     for at, block in _corner(graph, schur):
         total = add_at(total, _places(at, at, side), block)
     for nodes, edges, coupling in _chain(graph, schur):
-        if edges.pairs is None:
-            panel, _ = _panel(nodes, edges, coupling, side)
-            total -= (panel @ panel.T).ravel()
-            continue
-
-        def subtract(total: jax.Array, pair: jax.Array, edges: Edges = edges, w: jax.Array = coupling) -> Any:
-            first, second, weight = _strips(pair, dtype)
-            a, b = -weight * gather(w, first), gather(w, second)
-            places = _places(gather(edges.position, first), gather(edges.position, second), side)
-            return add_at(total, places, sum_leading(a[:, :, None] * b[:, None])), None
-
-        total = lax.scan(subtract, total, edges.pairs)[0]
+        total = _subtract_products(total, nodes, edges, coupling, side)
     return total.reshape(-1, side, side)
-
-
-def cholesky(graph: Graph, schur: Schur) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The lower factor of S, log|S|, and whether S is positive definite; where it is not, those of the identity."""
-    dense = Dense(_unused(graph).shape[1])
-    lower, log_det, definite = dense.cholesky(_complement(graph, schur))
-    return select(definite, lower, dense.identity(lower)), jnp.where(definite, log_det, 0), definite
-
-
-def invert(graph: Graph, schur: Schur) -> Inverted:
-    lower, log_det, definite = cholesky(graph, schur)
-    return Inverted(
-        jax.scipy.linalg.cho_solve((lower, True), Dense(lower.shape[-1]).identity(lower)), log_det, definite
-    )
 
 
 @jax.custom_jvp
@@ -184,27 +172,30 @@ def inverse(graph: Graph, schur: Schur, known: Inverted) -> jax.Array:
 @inverse.defjvp
 def _inverse_rule(primals: tuple[Graph, Schur, Inverted], tangents: tuple[Any, ...]) -> tuple[jax.Array, jax.Array]:
     (graph, schur, _), value = primals, inverse(*primals)
-    _, change = jax.jvp(lambda schur: _complement(graph, schur), (schur,), (tangents[1],))
+    _, change = jax.jvp(lambda schur: complement(graph, schur), (schur,), (tangents[1],))
     return value, -value @ ((change + change.mT) / 2) @ value
 
 
 def _inverse_times(inverse: jax.Array, nodes: Nodes, edges: Edges, coupling: jax.Array) -> jax.Array:
     """The entries of S⁻¹ W on W's own pattern."""
-    side, flat = inverse.shape[-1], inverse.ravel()
-    if edges.pairs is None:
-        panel, places = _panel(nodes, edges, coupling, side)
-        return gather((inverse[0] @ panel).ravel(), places)
+    side = inverse.shape[-1]
 
-    def add(total: jax.Array, pair: jax.Array) -> tuple[jax.Array, None]:
-        first, second, weight = _strips(pair, coupling.dtype)
-        block = gather(flat, _places(gather(edges.position, first), gather(edges.position, second), side))
+    def by_panel(total: jax.Array, strips: jax.Array) -> tuple[jax.Array, None]:
+        panel, places = _panel(nodes, edges, coupling, strips, side)
+        entries = jnp.where(strips < 0, 0, gather((inverse[0] @ panel).ravel(), places))
+        return add_at(total, flat_index(jnp.maximum(strips, 0), coupling.shape), entries), None
+
+    def by_pairs(total: jax.Array, pairs: jax.Array) -> tuple[jax.Array, None]:
+        first, second, weight = _strips(pairs, total.dtype)
+        block = gather(inverse.ravel(), _places(gather(edges.position, first), gather(edges.position, second), side))
         a, b = (gather(coupling, strip) * weight / 2 for strip in (first, second))
         by_columns, by_rows = (block * b[:, None]).transpose(2, 0, 1, 3), (block * a[:, :, None]).swapaxes(0, 1)
         for strip, sums in ((first, sum_leading(by_columns)), (second, sum_leading(by_rows))):
             total = add_at(total, flat_index(strip, coupling.shape), sums)
         return total, None
 
-    return lax.scan(add, jnp.zeros(coupling.size, coupling.dtype), edges.pairs)[0].reshape(coupling.shape)
+    step, chunks = (by_panel, edges.panels) if edges.pairs is None else (by_pairs, edges.pairs)
+    return lax.scan(step, jnp.zeros(coupling.size, coupling.dtype), chunks)[0].reshape(coupling.shape)
 
 
 @jax.custom_jvp
@@ -222,6 +213,6 @@ def _log_det_rule(primals: tuple[Graph, Schur, Inverted], tangents: tuple[Any, .
         products = gather(matrix.ravel(), _places(at, at, side)) * dot
         slope += scatter(products.sum((0, 1)), lax.div(at[0], jnp.int32(side)), len(value))
     for (nodes, edges, coupling), dot in zip(_chain(graph, schur), change.couplings, strict=True):
-        per_strip = (_inverse_times(matrix, nodes, edges, coupling) * dot).sum((0, 1))
+        per_strip = sum_leading(sum_leading(_inverse_times(matrix, nodes, edges, coupling) * dot))
         slope -= 2 * scatter(per_strip, gather(nodes.slot, edges.node), len(value))
     return value, slope

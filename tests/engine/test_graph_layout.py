@@ -73,8 +73,12 @@ def check_crossing(graph, order, codes):
     for edges, nodes in zip(crossing.edges, graph.nodes, strict=False):
         np.testing.assert_array_equal(edges.position.ravel()[edge], expected)
         assert (edges.node[edge % len(edges.node)] == node).all()
-        if edges.pairs is not None:
-            used = np.unique(edge % len(edges.node)).tolist()
+        used = np.unique(edge % len(edges.node)).tolist()
+        if edges.pairs is None:
+            run = edges.node[edges.panels] // (len(nodes.slot) // len(edges.panels))
+            assert edges.panels[edges.panels >= 0].tolist() == used
+            assert (run == np.arange(len(run))[:, None])[edges.panels >= 0].all()
+        else:
             pairs = [(a, b) for a, b in edges.pairs.swapaxes(1, 2).reshape(-1, 2).tolist() if a >= b]
             assert sorted(pairs) == [(a, b) for a in used for b in used if a >= b and edges.node[a] == edges.node[b]]
         edge, node = (None, None) if edges.parent is None else (edges.parent.ravel()[edge], nodes.link[node])
