@@ -25,9 +25,10 @@ class Edges(NamedTuple):
     """The dense positions that the nodes of one chain factor meet, in strips of one node each."""
 
     node: Any  # (strips,)
+    each_node: Any  # (width · strips,): the same for each edge, as XLA is slow to flatten a broadcast product
     position: Any  # (width, strips)
     parent: Any  # the same meeting among the next factor's flattened edges; None on top
-    # How W Wᵀ is summed: over pairs of strips, or where nodes meet many positions, by dense products. The other is None.
+    # W Wᵀ is summed over pairs of strips, or where nodes meet many positions, by dense products. The other is None.
     pairs: Any  # (chunks, 2, size): strips a ≥ b of one node
     panels: Any  # (chunks, size): the strips of each equal run of nodes; -1 for padding
 

@@ -145,7 +145,7 @@ def _block(
     crossing = None
     if order.crossed:
         dense = list(zip(order.names, order.sizes, links, strict=True))[order.depth :]
-        cell = factors.codes[dense[0][0]]
+        cell: Any = factors.codes[dense[0][0]]
         for name, _, _ in dense[1:]:
             cell = _distinct(cell * np.int64(len(factors.subject[name])) + factors.codes[name])[1]
         example = np.empty(cell.max() + 1, int)
@@ -178,7 +178,7 @@ def _edges(
     owner, items, mask = _strips(counts, width)
     strips, positions = seats(subject[owner]), keys[items] % span
     flat = (strips.place[:, None] + strips.capacity * np.arange(width))[mask]
-    up, above = None, ()
+    up, above = None, tuple[Edges, ...]()
     if parents is not None:
         up, above = _edges(parents[owner, None], positions, chain[1:], seats, n_slots, side)
         up = strips.lanes_last(up)
@@ -196,7 +196,7 @@ def _edges(
         pairs = jobs.table(strips.place[np.stack([a, a - rank_within(a)], 1)], (-1, 0))
         pairs = pairs.reshape(len(pairs), -1, _chunk(jobs.capacity, _PRODUCTS_PER_CHUNK // width**2), 2)
         pairs = np.ascontiguousarray(pairs.swapaxes(2, 3))
-    edges = Edges(node, strips.lanes_last(positions), up, pairs, panels)
+    edges = Edges(node, np.tile(node, width), strips.lanes_last(positions), up, pairs, panels)
     return flat[meeting].reshape(position.shape), (edges, *above)
 
 

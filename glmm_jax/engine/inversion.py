@@ -10,8 +10,9 @@ from glmm_jax.engine.curvature import Dense, safe_pivot
 from glmm_jax.engine.derivatives import select
 
 # Past this side, OpenBLAS wakes threads that go on spinning and halve the speed of whatever XLA does next.
-_BLOCK = 31
-_MAX_SWEPT = 640  # from here the factorisation is long enough to be worth it
+_SMALL_BLOCK = 31
+_LARGE_BLOCK = 4 * _SMALL_BLOCK
+_MAX_SWEPT = 2500  # from here LAPACK's factorisation is long enough to be worth it
 
 
 class Inverted(NamedTuple):
@@ -34,24 +35,35 @@ def invert(matrices: jax.Array) -> Inverted:
 def _sweep(matrices: jax.Array) -> Inverted:
     """Gauss-Jordan elimination by blocks, which leaves minus the inverse. Its pivots are Cholesky's."""
     lanes, side = matrices.shape[:2]
-    steps = -(-side // _BLOCK)
-    block = Dense(-(-side // steps))
-    index = jnp.arange(steps * block.size, dtype=jnp.int32)
-    spare = len(index) - side
-    matrices = jnp.pad(matrices, ((0, 0), (0, spare), (0, spare))) + jnp.diag(index >= side)
+    steps = -(-side // (_LARGE_BLOCK if side > 4 * _LARGE_BLOCK else _SMALL_BLOCK))
+    size = -(-side // steps)
+    index = jnp.arange(steps * size, dtype=jnp.int32)
+    matrices = jnp.pad(matrices, ((0, 0), *[(0, len(index) - side)] * 2)) + jnp.diag(index >= side)
     diagonal = jnp.diagonal(matrices, axis1=1, axis2=2)
 
     def step(k: jax.Array, state: Inverted) -> Inverted:
         def part(x: jax.Array, axis: int) -> jax.Array:
-            return lax.dynamic_slice_in_dim(x, k * block.size, block.size, axis)
+            return lax.dynamic_slice_in_dim(x, k * size, size, axis)
 
-        rows, inside = part(state.inverse, 1), index // block.size == k
-        root, log_det, _, definite = block.factor(part(rows, 2))
-        definite &= safe_pivot(jnp.diagonal(root, axis1=1, axis2=2) ** -2, part(diagonal, 1))[1].all(1)
-        units = (part(index, 0)[:, None] == index).astype(rows.dtype)
-        update = jnp.where(inside, -units, rows).mT @ root
+        rows, inside = part(state.inverse, 1), index // size == k
+        root = _inverse_root(part(rows, 2))
+        pivots = jnp.diagonal(root, axis1=1, axis2=2) ** -2
+        update = jnp.where(inside, -(part(index, 0)[:, None] == index).astype(rows.dtype), rows).mT @ root
         swept = jnp.where(inside[:, None] | inside, 0, state.inverse) - update @ update.mT
-        return Inverted(swept, state.log_det + log_det, state.definite & definite)
+        definite = safe_pivot(pivots, part(diagonal, 1))[1].all(1)
+        return Inverted(swept, state.log_det + jnp.log(pivots).sum(1), state.definite & definite)
 
     done = lax.fori_loop(0, steps, step, Inverted(matrices, jnp.zeros(lanes, matrices.dtype), jnp.ones(lanes, bool)))
     return done._replace(inverse=-done.inverse[:, :side, :side])
+
+
+def _inverse_root(matrices: jax.Array) -> jax.Array:
+    """The upper triangular A with A Aᵀ = the inverse, by halves; NaN where there is none."""
+    side = matrices.shape[-1]
+    if side <= _SMALL_BLOCK:
+        lower, identity = jnp.linalg.cholesky(matrices), Dense(side).identity(matrices)
+        return lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True, transpose_a=True)
+    first = _inverse_root(matrices[:, : side // 2, : side // 2])
+    coupling = first.mT @ matrices[:, : side // 2, side // 2 :]
+    second = _inverse_root(matrices[:, side // 2 :, side // 2 :] - coupling.mT @ coupling)
+    return jnp.block([[first, -first @ coupling @ second], [jnp.zeros_like(coupling.mT), second]])

@@ -62,10 +62,11 @@ def to_chain(graph: Graph, schur: Schur, x: jax.Array) -> list[jax.Array]:
 
 def to_dense(graph: Graph, schur: Schur, ys: Sequence[jax.Array]) -> jax.Array:
     """Σ W y."""
-    links = zip(_chain(graph, schur), ys, strict=True)
-    return _summed(
-        graph, ((e.position, sum_leading(w * gather(y, e.node)[:, None])) for (_, e, w), y in links), ys[0].dtype
+    terms = (
+        (edges.position, sum_leading(w.reshape(len(w), -1) * gather(y, edges.each_node)))
+        for (_, edges, w), y in zip(_chain(graph, schur), ys, strict=True)
     )
+    return _summed(graph, terms, ys[0].dtype)
 
 
 def diagonal(graph: Graph, schur: Schur) -> jax.Array:
@@ -73,6 +74,14 @@ def diagonal(graph: Graph, schur: Schur) -> jax.Array:
     own = _summed(graph, ((at, jnp.diagonal(block).T) for at, block in _corner(graph, schur)), dtype)
     lost = _summed(graph, ((edges.position, sum_leading(w**2)) for _, edges, w in _chain(graph, schur)), dtype)
     return own - lost + _unused(graph)
+
+
+class _Iterate(NamedTuple):
+    x: jax.Array
+    residual: jax.Array
+    direction: jax.Array
+    size: jax.Array  # of the residual, squared and scaled by the diagonal
+    definite: jax.Array
 
 
 def conjugate_gradients(graph: Graph, schur: Schur, target: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -89,28 +98,23 @@ def conjugate_gradients(graph: Graph, schur: Schur, target: jax.Array) -> tuple[
 
     first = (scale * target**2).sum(1)
 
-    def running(state: tuple[Any, ...]) -> jax.Array:
-        return state[4] & (state[3] > jnp.finfo(target.dtype).eps ** 0.64 * first)
+    def running(state: _Iterate) -> jax.Array:
+        return state.definite & (state.size > jnp.finfo(target.dtype).eps ** 0.64 * first)
 
-    def step(state: tuple[Any, ...]) -> tuple[Any, ...]:
-        x, residual, direction, size, _, count = state
-        image = times(direction)
-        curvature = (direction * image).sum(1)
-        length = (size / jnp.maximum(jnp.abs(curvature), 1e-30 * size))[:, None]
-        residual = residual - length * image
-        left = (scale * residual**2).sum(1)
-        new = (
-            x + length * direction,
-            residual,
-            scale * residual + (left / size)[:, None] * direction,
-            left,
-            curvature > 0,
-        )
-        return *select(running(state), new, state[:5]), count + 1
+    def step(counted: tuple[int, _Iterate]) -> tuple[int, _Iterate]:
+        count, old = counted
+        image = times(old.direction)
+        curvature = (old.direction * image).sum(1)
+        length = (old.size / jnp.maximum(jnp.abs(curvature), 1e-30 * old.size))[:, None]
+        residual = old.residual - length * image
+        size = (scale * residual**2).sum(1)
+        direction = scale * residual + (size / old.size)[:, None] * old.direction
+        new = _Iterate(old.x + length * old.direction, residual, direction, size, curvature > 0)
+        return count + 1, select(running(old), new, old)
 
-    start = jnp.zeros_like(target), target, scale * target, first, jnp.ones(len(target), bool), 0
-    x, *_, definite, _ = lax.while_loop(lambda s: running(s).any() & (s[5] < 3 * target.shape[1] + 20), step, start)
-    return jnp.where(jnp.isfinite(first)[:, None], x, jnp.nan), definite & (pivots > 0).all(1)
+    start = _Iterate(jnp.zeros_like(target), target, scale * target, first, jnp.ones(len(target), bool))
+    _, last = lax.while_loop(lambda s: running(s[1]).any() & (s[0] < 3 * target.shape[1] + 20), step, (0, start))
+    return jnp.where(jnp.isfinite(first)[:, None], last.x, jnp.nan), last.definite & (pivots > 0).all(1)
 
 
 def _places(rows: jax.Array, columns: jax.Array, side: int) -> jax.Array:

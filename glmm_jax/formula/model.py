@@ -58,7 +58,8 @@ def start_params(submodels: dict[str, Submodel], shape: np.ndarray) -> dict[str,
         # Whitened columns each add their variance to every row.
         sd = _START_SD if role == "mean" else _START_SD / 2
         return [
-            e.structure.start(sd / math.sqrt(min(e.basis.size, 4) * len(submodel.effects))) for e in submodel.effects
+            e.structure.start(e.start_sd or sd / math.sqrt(min(e.basis.size, 4) * len(submodel.effects)))
+            for e in submodel.effects
         ]
 
     params: dict[str, Any] = {role: np.zeros(submodel.basis.size) for role, submodel in submodels.items()}

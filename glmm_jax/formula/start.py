@@ -9,7 +9,7 @@ from glmm_jax.families import Family
 from glmm_jax.formula.design import Design
 from glmm_jax.formula.errors import DataError
 from glmm_jax.formula.outcome import Outcome
-from glmm_jax.formula.submodels import Submodel
+from glmm_jax.formula.submodels import Effects, Submodel
 from glmm_jax.formula.whitening import Basis
 
 _POWER_LINKS = ("identity", "inverse", "inverse_squared", "sqrt")
@@ -47,6 +47,8 @@ def start_submodels(
         if family.dispersion in ("sigma", "scale") and eta.std() > 0:
             log_dispersion += np.log(_within_share(design, residuals) * unit / eta.std())
             log_dispersion += np.log(design.weights.get("precision", 1.0)).mean() / 2
+        if len(design.groups) > 1 and not bounded:
+            mean = replace(mean, effects=_with_start_sds(design, mean.effects, residuals / unit))
         if bounded:
             unit = min(unit, 0.3 * float(np.median(np.abs(eta))))
     started = {"mean": replace(mean, origin=origin, unit=unit)}
@@ -89,6 +91,21 @@ def _within_share(design: Design, residuals: np.ndarray) -> float:
     if n_rows < n_groups + 5 or not within > 0:
         return 0.7
     return float(np.sqrt(within / (n_rows - n_groups) / np.mean(residuals**2)))
+
+
+def _with_start_sds(design: Design, effects: tuple[Effects, ...], residuals: np.ndarray) -> tuple[Effects, ...]:
+    """Moment estimates for lone intercepts, from the coarsest factor down. With several factors they differ widely."""
+    found = {}
+    for name, factor in sorted(design.groups.items(), key=lambda item: len(item[1].levels)):
+        counts = np.bincount(factor.codes)
+        means = np.bincount(factor.codes, residuals) / counts
+        total, residuals = np.mean(residuals**2), residuals - means[factor.codes]
+        if len(residuals) > len(counts) + 5:
+            within = residuals @ residuals / (len(residuals) - len(counts))
+            found[name] = float(np.sqrt(max(total - within, within / counts.mean(), 1e-4)))
+    return tuple(
+        replace(e, start_sd=found.get(e.term.group)) if e.basis.constant and e.basis.size == 1 else e for e in effects
+    )
 
 
 def _informative(submodel: Submodel) -> Any:

@@ -20,6 +20,7 @@ class Effects:
     term: RandomTerm
     structure: Covariance
     basis: Basis
+    start_sd: float | None = None  # in units, where the data suggest one
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,8 +5,9 @@ import pytest
 from glmm_jax.engine.inversion import invert
 
 
-@pytest.mark.parametrize("side", [70, 650])
-def test_badly_scaled_matrices_are_inverted_and_bad_ones_flagged(side):
+@pytest.mark.parametrize(("side", "backend"), [(70, "cpu"), (650, "cpu"), (40, "gpu")])
+def test_badly_scaled_matrices_are_inverted_and_bad_ones_flagged(side, backend, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)  # an accelerator takes the path of large matrices
     rng = np.random.default_rng(side)
     x, scale = rng.normal(size=(side, 2 * side)), 10.0 ** rng.uniform(-6, 6, side)
     good, few = x @ x.T / side, x[:, : side // 2]
