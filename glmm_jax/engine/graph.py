@@ -19,6 +19,7 @@ class Nodes(NamedTuple):
     slot: Any
     seeds: Any
     link: Any  # in the chain, the parent node, or on top the slot; otherwise the first effect's dense position
+    crowded: Any = None  # under nesting, which nodes have many descendants; None if none has
 
 
 class Edges(NamedTuple):

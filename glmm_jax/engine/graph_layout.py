@@ -11,6 +11,7 @@ from glmm_jax.engine.graph import Crossing, Edges, Graph, Nodes
 from glmm_jax.engine.tiling import Block, Placement, balance, cheapest_width, rank_within, round_up
 
 MAX_DENSE_EFFECTS = 12_000
+_CROWD = 64  # descendants
 _EDGE_WIDTHS = (1, 2, 4, 8)
 _PRODUCTS_PER_CHUNK = 2**18
 _SCATTER_COST = 150  # of adding one product to a scattered place, in multiplications inside a matrix product
@@ -20,12 +21,12 @@ _PANEL_NODES = 512  # unless adding its product to S would then be the main cost
 
 @lru_cache(maxsize=4)
 def graph_blocks(factors: Factors, order: Order, budget: int) -> tuple[Block, ...]:
-    """One block for each class of components with about the same number of dense effects."""
+    """One block for each class of components of about the same size."""
     leaf = order.names[0]
     counts = np.bincount(factors.subject[leaf][factors.codes[leaf]])
     sides = dense_sides(factors, order)
     rank = np.argsort(np.argsort(-counts, kind="stable")).astype(np.int32)
-    return tuple(_block(factors, order, members, sides, rank, budget) for members in _classes(sides))
+    return tuple(_block(factors, order, members, sides, rank, budget) for members in _classes(sides, counts))
 
 
 def dense_sides(factors: Factors, order: Order) -> np.ndarray:
@@ -43,16 +44,22 @@ def dense_sides(factors: Factors, order: Order) -> np.ndarray:
     return sides
 
 
-def _classes(sides: np.ndarray) -> list[np.ndarray]:
-    """Padding a class to its largest side at most about triples the cost of factoring, or costs little."""
-    ordered, classes = np.argsort(-sides, kind="stable"), []
-    while len(ordered):
-        cubes = sides[ordered].astype(float) ** 3
-        too_costly = cubes[0] * np.arange(1, len(cubes) + 1) > 2 * np.cumsum(cubes) + 1e7
-        count = int(too_costly.argmax()) if too_costly.any() else len(ordered)
-        classes.append(np.sort(ordered[:count]))
-        ordered = ordered[count:]
-    return classes
+def _classes(sides: np.ndarray, counts: np.ndarray) -> list[np.ndarray]:
+    """Sets of components that can share a tile's shape: padding at most doubles their cost, or costs little."""
+
+    def split(members: np.ndarray, costs: np.ndarray, per_tile: int, little: float) -> list[np.ndarray]:
+        ordered, classes = members[np.argsort(-costs[members], kind="stable")], []
+        while len(ordered):
+            padded = costs[ordered[0]] * np.ceil(np.arange(1, len(ordered) + 1) / per_tile)
+            too_costly = padded > 2 * np.cumsum(costs[ordered]) + little
+            count = int(too_costly.argmax()) if too_costly.any() else len(ordered)
+            classes.append(np.sort(ordered[:count]))
+            ordered = ordered[count:]
+        return classes
+
+    # By the cost of factoring; then by rows, for a tile takes only so many dense blocks.
+    by_side = split(np.arange(len(sides)), sides.astype(float) ** 3, 1, 1e7)
+    return [part for alike in by_side for part in split(alike, counts, lapack.max_batch(sides[alike].max()), 2e4)]
 
 
 class _Seats:
@@ -137,10 +144,14 @@ def _block(
         number[by_subject] = rank_within(subject[by_subject])
         links.append(filled[subject] + size * number)
         filled = filled + size * np.bincount(subject)
-    nodes = tuple(
+    nodes = list(
         Nodes(at.table(np.arange(len(subject)), -1), *map(at.table, (slots.place[subject], factors.seeds[name], link)))
         for name, at, subject, link in zip(order.names, placed, subjects, links, strict=True)
     )
+    descendants = np.zeros(len(leaf_subject))
+    for k, parent in enumerate(() if order.crossed else parents, 1):
+        if (descendants := np.bincount(parent, descendants + 1)).max() >= _CROWD:
+            nodes[k] = nodes[k]._replace(crowded=placed[k].table(descendants >= _CROWD, False))
     by_row = seats(leaf_subject[strip_leaf]).lanes_last
     crossing = None
     if order.crossed:
@@ -158,7 +169,7 @@ def _block(
         )
         unused = np.arange(side) >= slots.table(sides, 0)[..., None]
         crossing = Crossing(by_row(cells.place[cell]), cells.lanes_last(position), by_row(edge), edges, unused)
-    graph = Graph(nodes, by_row(placed[0].place[strip_leaf]), by_row(strip_rows), by_row(mask, False), crossing)
+    graph = Graph(tuple(nodes), by_row(placed[0].place[strip_leaf]), by_row(strip_rows), by_row(mask, False), crossing)
     return Block(width, Placement(slots.table(rank, -1), by_row(slots.place[leaf_subject[strip_leaf]]), None, graph))
 
 

@@ -43,7 +43,7 @@ def normal_approximation(problem: Problem, data: GroupedData, start: Any) -> tup
 
 @jax.jit
 def under_normal(f: Traced, modes: jax.Array, covariances: jax.Array, points: Points) -> Any:
-    """E f(u) for each level's normal distribution, by a rule's points."""
+    """E f(u, mode) for each level's normal distribution, by a rule's points."""
     roots = lax.map(jnp.linalg.cholesky, covariances)
     tile = Tile(jnp.zeros(1, jnp.int32), None, jnp.zeros(1, jnp.uint32), None, None)
 
@@ -51,7 +51,7 @@ def under_normal(f: Traced, modes: jax.Array, covariances: jax.Array, points: Po
     def term(k: jax.Array) -> Any:
         z, log_weight = points.point(k, tile)
         weight = jnp.exp(log_weight - (z**2).sum() / 2).reshape(())
-        return weight, jax.tree.map(lambda x: weight * x, jax.vmap(f)(modes + roots @ z[:, 0]))
+        return weight, jax.tree.map(lambda x: weight * x, jax.vmap(f)(modes + roots @ z[:, 0], modes))
 
     zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(term, jnp.int32(0)))
     total, sums = lax.fori_loop(
@@ -64,8 +64,8 @@ def under_normal(f: Traced, modes: jax.Array, covariances: jax.Array, points: Po
 def under_rule(
     problem: Problem, data: GroupedData, start: Any, points: Points, functions: dict[str, Traced]
 ) -> tuple[ByFactor, jax.Array]:
-    """E f(u) for each level of nested factors, as the slope of log L in t when t · f(u) is added to h; and statuses."""
-    examples = {name: ravel_pytree(f(problem.default_start[name])) for name, f in functions.items()}
+    """E f(u, mode) for each nested level, as the slope of log L in t when t · f is added to h; and the statuses."""
+    examples = {name: ravel_pytree(f(*[problem.default_start[name]] * 2)) for name, f in functions.items()}
 
     def finish(integrand: Any, tile: Tile, peak: Peak) -> Any:
         names, nodes = integrand.order.names, dict(zip(integrand.order.names, tile.graph.nodes, strict=True))

@@ -60,7 +60,8 @@ def find_mode(
         running, started = state.length > 0, jnp.isfinite(state.height)
         gain, predicted = height - state.height, state.length * old.slope
         # Near the mode rounding hides the gain in h, but not the collapse of the decrement.
-        collapsed = (new.volume > 0) & (old.slope < 1) & (16 * new.slope < old.slope) & (gain > -1)
+        hidden = jnp.maximum(tolerance * jnp.abs(height), 1)
+        collapsed = (new.volume > 0) & (old.slope < hidden) & (16 * new.slope < old.slope) & (gain > -hidden)
         accept = running & jnp.isfinite(height + new.slope) & (~started | (gain > 1e-4 * predicted) | collapsed)
         accept = materialise(tile, accept.astype(dtype)) > 0
 

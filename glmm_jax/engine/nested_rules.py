@@ -31,7 +31,7 @@ from glmm_jax.engine.tiling import Tile, materialise
 
 
 class Tilt(NamedTuple):
-    """Adds t · f(u) to a factor's log density."""
+    """Adds t · f(u, mode) to a factor's log density."""
 
     f: Traced
     t: jax.Array  # (entries of f, nodes)
@@ -52,6 +52,7 @@ class _Subtree(NamedTuple):
     likelihood: Values
     modes_above: jax.Array  # the ancestors', for each node
     steps_above: jax.Array  # and how far their points lie from those
+    shift: jax.Array | None = None  # of this factor's points, in z
 
 
 def _prior(term: Term, values: Values, u: jax.Array, real: jax.Array) -> jax.Array:
@@ -67,14 +68,15 @@ class _Level:
     k: int
 
     def at_point(self, tile: Tile, frame: Frame, points: Points, number: jax.Array, z: jax.Array) -> tuple[Any, ...]:
-        (*below, own), likelihood, modes, steps = frame.values
+        (*below, own), likelihood, modes, steps, shift = frame.values
+        z = z if shift is None else z + shift
         graph, n_nodes = tile.graph, len(own.prior_at_mode)
         steps = substitute_back(own.columns, jnp.broadcast_to(z, own.mode.shape), steps)
         modes = jnp.concatenate([own.mode, modes])
         u = materialise(tile, modes + steps)
         prior = _prior(self.terms[self.k], own.values, u[: len(z)], graph.nodes[self.k].level >= 0)
         if own.tilt is not None:
-            features = jax.vmap(lambda u: ravel_pytree(own.tilt.f(u))[0], 1, 1)(u[: len(z)])
+            features = jax.vmap(lambda *at: ravel_pytree(own.tilt.f(*at))[0], 1, 1)(u[: len(z)], own.mode)
             prior += (own.tilt.t * features).sum(0)
         if not below:
             term = self.terms.likelihood
@@ -91,7 +93,7 @@ class _Level:
         return prior, scatter(jnp.where(real, log_total, 0), children.link, n_nodes), severity
 
     def map_lanes(self, function: Callable[..., jax.Array], tile: Tile, per_node: Any, values: _Subtree) -> _Subtree:
-        modes, steps = (function(x, per_node) for x in values[2:])
+        modes, steps = (function(x, per_node) for x in values[2:4])
         factors = []
         for k in reversed(range(self.k + 1)):
             own, *geometry, tilt = values.factors[k]
@@ -104,12 +106,38 @@ class _Level:
             )
             per_node = gather(per_node, tile.graph.nodes[k - 1].link if k else tile.graph.leaf)
         likelihood = map_term_lanes(self.terms.likelihood, function, per_node, values.likelihood)
-        return _Subtree(tuple(factors[::-1]), likelihood, modes, steps)
+        return _Subtree(tuple(factors[::-1]), likelihood, modes, steps, values.shift)
 
 
 def _reduce(terms: Parts, with_tail: bool, tile: Tile, points: Points, subtree: _Subtree) -> tuple[jax.Array, Sums]:
     level, prior = _Level(terms, len(subtree.factors) - 1), subtree.factors[-1].prior_at_mode
+    if tile.graph.nodes[level.k].crowded is not None:
+        subtree = subtree._replace(shift=_recentre(level, tile, points, lax.stop_gradient(subtree)))
     return reduce_points(level, with_tail, tile, points, prior, Frame(subtree, (), None))
+
+
+def _recentre(level: _Level, tile: Tile, points: Points, subtree: _Subtree) -> jax.Array:
+    """The z at which each crowded node's integrand peaks, by secant steps; 0 for the others and for a single point.
+
+    Each child pulls that peak a little way from the joint mode, so n of them move it by about √n / 6 in small binary
+    groups. Such an integrand is all but normal, so its integral hardly depends on the centre, which is held fixed.
+    """
+
+    def height(z: jax.Array) -> jax.Array:
+        prior, likelihood, _ = level.at_point(tile, Frame(subtree, (), None), points, jnp.int32(-1), z)
+        return (prior + likelihood).sum()
+
+    def advance(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        count, z, last_step, last_slope, moving = state
+        slope = jax.grad(height)(z)
+        curvature = ((last_slope - slope) * last_step).sum(0) / (last_step**2).sum(0)
+        step = slope / jnp.where(count == 0, 1, jnp.clip(curvature, 0.25, 4))
+        step = jnp.where(moving & jnp.isfinite(step).all(0), step, 0)
+        return count + 1, z + step, step, slope, (step**2).sum(0) > 1e-4
+
+    zeros = jnp.zeros_like(subtree.factors[-1].mode)
+    start = 0, zeros, zeros, zeros, tile.graph.nodes[level.k].crowded & (points.count > 1)
+    return lax.while_loop(lambda state: state[4].any() & (state[0] < 20), advance, start)[1]
 
 
 def reduce_nested(

@@ -75,7 +75,8 @@ class Posterior:
             return _expect(problem, self._data, self._modes, self._points, traced, normal)
         if not (isinstance(f, dict) and f and set(f) <= set(problem.order.names)):
             raise TypeError(f"f must be a dict of functions, with keys among {sorted(problem.order.names)}.")
-        return _by_level(problem, self._data, self._modes, self._normal, self._points, f)[0]
+        functions = {name: lambda b, _, g=g: g(b) for name, g in f.items()}
+        return _by_level(problem, self._data, self._modes, self._normal, self._points, functions)[0]
 
     def sample(self, key: jax.Array, n: int) -> Any:
         """`n` independent draws of every subject's effects, shaped `(n, subjects, ...)`.
@@ -115,13 +116,17 @@ def posterior(
     return Posterior(mean, covariance, status, problem, unlabelled, lax.stop_gradient(modes), points, method)
 
 
-def _of_coordinates(f: Callable[[Any], Any], to_effects: Traced, example: jax.Array) -> Traced:
-    return trace(lambda u: jax.tree.map(lambda x: jnp.asarray(x, example.dtype), f(to_effects(u))), example)
+def _of_coordinates(f: Callable[..., Any], to_effects: Traced, *examples: jax.Array) -> Traced:
+    def traced(*u: jax.Array) -> Any:
+        return jax.tree.map(lambda x: jnp.asarray(x, u[0].dtype), f(*map(to_effects, u)))
+
+    return trace(traced, *examples)
 
 
 def _by_level(problem: Problem, data: GroupedData, modes: Any, blocks: Any, points: Any, functions: Any) -> Any:
-    """Expectations with several factors, and the statuses if the rule has points of its own."""
-    traced = {k: _of_coordinates(f, problem.to_effects[k], problem.default_start[k]) for k, f in functions.items()}
+    """Expectations of f(b, mode) with several factors, and the statuses if the rule has points of its own."""
+    starts = problem.default_start
+    traced = {k: _of_coordinates(f, problem.to_effects[k], starts[k], starts[k]) for k, f in functions.items()}
     if points is not None:
         return joint_posterior.under_rule(problem, data, modes, points, traced)
     rules = {name: _normal_rule(x.shape[1]).prepare(x.shape[1], data.dtype) for name, x in modes.items()}
@@ -129,9 +134,9 @@ def _by_level(problem: Problem, data: GroupedData, modes: Any, blocks: Any, poin
 
 
 def _joint(problem: Problem, data: GroupedData, start: Any, points: Any, method: Rule, linear: bool) -> Posterior:
-    def with_square(b: Any) -> Any:
-        flat = ravel_pytree(b)[0]
-        return b, flat, jnp.outer(flat, flat)
+    def with_square(b: Any, mode: Any) -> Any:
+        offset = ravel_pytree(b)[0] - ravel_pytree(mode)[0]  # so that the variance does not cancel
+        return b, offset, jnp.outer(offset, offset)
 
     modes, blocks, status = joint_posterior.normal_approximation(problem, data, start)
     mean, covariance = problem.effects(modes), blocks

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from glmm_jax.engine.curvature import push
 from glmm_jax.engine.derivatives import select
 from glmm_jax.engine.graph import Edges, Graph, Nodes, add_at, flat_index, gather, scatter, sum_leading
 from glmm_jax.engine.inversion import Inverted
@@ -87,7 +88,7 @@ class _Iterate(NamedTuple):
 def conjugate_gradients(graph: Graph, schur: Schur, target: jax.Array) -> tuple[jax.Array, jax.Array]:
     """S⁻¹ `target` to about five digits, and whether all the curvature that was met is positive.
 
-    At the first that is not, a slot takes one more step as if it were, which leaves a direction of ascent.
+    At the first that is not, a slot takes one more step as if it were, of at least a unit, which leaves a saddle.
     """
     pivots = diagonal(graph, schur)
     scale = 1 / jnp.where(pivots == 0, 1, jnp.abs(pivots))
@@ -105,7 +106,8 @@ def conjugate_gradients(graph: Graph, schur: Schur, target: jax.Array) -> tuple[
         count, old = counted
         image = times(old.direction)
         curvature = (old.direction * image).sum(1)
-        length = (old.size / jnp.maximum(jnp.abs(curvature), 1e-30 * old.size))[:, None]
+        unit = lax.rsqrt(jnp.maximum(jnp.abs(curvature), 1e-30 * old.size))
+        length = (unit * push(old.size * unit, curvature < 0))[:, None]
         residual = old.residual - length * image
         size = (scale * residual**2).sum(1)
         direction = scale * residual + (size / old.size)[:, None] * old.direction

@@ -6,6 +6,7 @@ maximising over β and θ together finds β̂ as well.
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -68,9 +69,17 @@ def _by_least_squares(
     At a minimum, U's own change does not matter to the first derivative, which is the only one that this gives rightly.
     """
     assert data.factors is not None
-    mean, model = submodels["mean"], build_model(get_family("gaussian"), submodels)
-    frozen = jax.lax.stop_gradient(params)
-    slopes = jax.jacfwd(lambda beta: integrate(model, frozen | {"mean": beta}, data).mode)(frozen["mean"])
+    # U does not depend on the response, so take it where the response, the offset and β are zero, as is the mode.
+    mean = replace(submodels["mean"], origin=0 * submodels["mean"].origin)
+    model = build_model(get_family("gaussian"), submodels | {"mean": mean})
+    columns = {name: column for name, column in data.rows["mean"].items() if name != "offset"}
+    zeros = replace(data, rows=data.rows | {"y": jnp.zeros(len(x)), "mean": columns})
+
+    def modes(beta: Any) -> Any:
+        out = integrate(model, jax.lax.stop_gradient(params) | {"mean": beta}, zeros)
+        return out.mode, out.ok.all()
+
+    slopes, found = jax.jacfwd(modes, has_aux=True)(np.zeros(x.shape[1]))
     unit, residuals, total = np.array([mean.unit]), x, 0.0
     places = [
         (e.term.group, j)
@@ -81,7 +90,7 @@ def _by_least_squares(
         u = -slopes[name][:, j] / unit
         residuals = residuals - loading[:, None] * u[data.factors.codes[name]]
         total += (u.T * np.asarray(data.weights)[data.factors.subject[name]]) @ u
-    return total + (residuals.T * weights) @ residuals
+    return jnp.where(found, total + (residuals.T * weights) @ residuals, jnp.nan)
 
 
 def _cross_products(x: Any, z: Any, counts: Any, weights: Any, by_subject: Callable[[Any], Any]) -> tuple[Any, ...]:

@@ -47,7 +47,8 @@ def on_estimate(estimate: Estimate, data: GroupedData) -> list[str]:
     if estimate.multimodal.any():
         notes.append(
             f"The effects of {name_subjects(data.subject_labels[estimate.multimodal])} have more than one mode. "
-            "A rule centred on one may miss the others: check with gj.Importance(proposal=gj.Mixture(...))."
+            "A rule centred on one may miss the others"
+            + ("." if data.factors else ": check with gj.Importance(proposal=gj.Mixture(...)).")
         )
     if estimate.covariance is None:
         notes.append(

@@ -84,6 +84,14 @@ def check_crossing(graph, order, codes):
         edge, node = (None, None) if edges.parent is None else (edges.parent.ravel()[edge], nodes.link[node])
 
 
+def test_tiny_components_are_not_padded_to_the_rows_of_a_giant():
+    giant, tiny = np.arange(60_000), np.arange(1600)
+    by = {"a": np.append(giant // 30, 2000 + tiny // 2), "b": np.append(giant % 30, 30 + tiny // 4 * 2 + tiny % 2)}
+    factors = gj.group(np.zeros(61_600), by).factors
+    blocks = graph_blocks(factors, factors.order({"a": 1, "b": 1}), 4095)
+    assert sum(block.placements.graph.mask.size for block in blocks) < 2 * 61_600
+
+
 def test_the_order_follows_the_labels_and_the_number_of_effects():
     row = np.arange(120)
     factors = gj.group(row, {"item": row % 7, "pupil": row // 3, "school": row // 30, "test": row}).factors

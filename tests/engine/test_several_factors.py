@@ -141,6 +141,30 @@ def test_nested_sampling_is_within_its_stated_error():
     assert abs(errors.mean()) < 4 * errors.std() / np.sqrt(errors.size)
 
 
+def test_points_follow_a_parent_that_many_children_pull_from_the_joint_mode():
+    rng, child = np.random.default_rng(0), np.arange(8000) // 2
+    y = rng.binomial(1, 1 / (1 + np.exp(-1.5 - 2 * rng.normal(size=4000)[child]))).astype(float)
+    normal = jax.scipy.stats.norm.logpdf
+    model = gj.Model(
+        lambda p, b, y: jax.nn.log_sigmoid((2 * y - 1) * (p[0] + b["top"] + b["child"])),
+        {"top": lambda p, b: normal(b, 0, p[1]), "child": lambda p, b: normal(b, 0, p[2])},
+        {"top": 0.0, "child": 0.0},
+    )
+    data, params = gj.group(y, {"top": child // 2000, "child": child}), np.array([1.0, 0.5, 2.0])
+
+    def exact(p):
+        """A pair has 0, 1 or 2 successes."""
+        (top, step), (z, dz) = np.linspace(-1, 2, 601, retstep=True), np.linspace(-8, 8, 161, retstep=True)
+        chance = 1 / (1 + np.exp(-p[0] - top[:, None] - p[2] * z))
+        pairs = np.log([chance**k * (1 - chance) ** (2 - k) @ norm.pdf(z) * dz for k in range(3)])
+        counts = np.array([np.bincount(successes) for successes in y.reshape(2, -1, 2).sum(2).astype(int)])
+        return logsumexp(counts @ pairs + norm.logpdf(top, 0, p[1]), 1, step).sum()
+
+    value, gradient = jax.value_and_grad(lambda p: gj.log_marginal(model, p, data, gj.Quadrature(21)))(params)
+    assert float(value) == pytest.approx(exact(params), abs=2e-3)
+    np.testing.assert_allclose(gradient, differences(exact, params), atol=0.02)
+
+
 def test_the_gradient_of_a_coarse_nested_rule_is_that_of_its_value():
     row = np.arange(40)
     model, data = model_of({"a": 1, "b": 1}), gj.group(rows_for(40), {"a": row // 10, "b": row // 2})

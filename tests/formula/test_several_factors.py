@@ -47,6 +47,14 @@ def test_crossed_reml_with_weights_matches_dense_algebra():
     np.testing.assert_allclose([sd["s"], sd["i"], fit.family_params["sigma"]], best.x, rtol=1e-3)
 
 
+def test_lognormal_reml_is_that_of_the_logs_in_any_units():
+    frame, formula = crossed(rows=120), "y ~ x + (1 | s) + (0 + x | i)"
+    logs = gj.glmm(formula, frame, reml=True, precision="w")
+    fit = gj.glmm(formula, frame.assign(y=np.exp(frame.y + 25)), "lognormal", reml=True, precision="w")
+    np.testing.assert_allclose(fit.coef_se, logs.coef_se, rtol=1e-4)
+    assert fit.log_likelihood == pytest.approx(logs.log_likelihood - (frame.y + 25).sum(), abs=1e-6)
+
+
 def test_nesting_is_found_from_the_labels():
     pastes = example("pastes").assign(sample=lambda f: f.batch + f.cask)
     spelt = gj.glmm("strength ~ 1 + (1 | batch/cask)", pastes)
