@@ -45,13 +45,13 @@ def dense_sides(factors: Factors, order: Order) -> np.ndarray:
 
 
 def _classes(sides: np.ndarray, counts: np.ndarray) -> list[np.ndarray]:
-    """Sets of components that can share a tile's shape: padding at most doubles their cost, or costs little."""
+    """Sets of components that can share a tile's shape: padding adds at most half to their cost, or costs little."""
 
     def split(members: np.ndarray, costs: np.ndarray, per_tile: int, little: float) -> list[np.ndarray]:
         ordered, classes = members[np.argsort(-costs[members], kind="stable")], []
         while len(ordered):
             padded = costs[ordered[0]] * np.ceil(np.arange(1, len(ordered) + 1) / per_tile)
-            too_costly = padded > 2 * np.cumsum(costs[ordered]) + little
+            too_costly = padded > 1.5 * np.cumsum(costs[ordered]) + little
             count = int(too_costly.argmax()) if too_costly.any() else len(ordered)
             classes.append(np.sort(ordered[:count]))
             ordered = ordered[count:]
