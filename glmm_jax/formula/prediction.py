@@ -161,8 +161,11 @@ class _Errors:
             return [sd, *(at.means["mean"][:, None] + side * normal_quantile(level) * sd for side in (-1, 1))]
         row = {name: x[:, None] for name, x in weights.items()}
         for role, mean in at.means.items():
-            # A dispersion at its limit has no standard error, so like the shape it stays at its estimate.
-            variance = at.variances.get(role, 0) + (0 if role == "dispersion" else self._of_predictor(role))
+            # Near its limit a dispersion or a zero inflation has a vast standard error, and normal draws of it would
+            # land far from any value that the data allow. So their parameters stay at the estimates, like the shape.
+            ones = {role: np.ones(len(mean))}
+            variance = self._of_predictor(role) if role == "mean" else self._known.uncertainty(self._rows, ones)[1]
+            variance = variance + at.variances.get(role, 0)
             row[role] = mean[:, None] + np.reshape(variance, (-1, 1)) ** 0.5 * rng.normal(size=(len(mean), _DRAWS))
         draws = draw_responses(fit.family, row, fit.linear.shape, rng, chunk_size(512 * len(self._rows))) / row.get(
             "trials", 1

@@ -129,6 +129,17 @@ def test_prediction_intervals():
         assert below == pytest.approx(share, abs=0.025)
 
 
+def test_a_vanished_zero_inflation_adds_no_zeros_to_prediction_intervals():
+    frame = example("salamanders").assign(count=np.random.default_rng(0).binomial(8, 0.4, 644))
+    formula = "count ~ mined + spp + (1 | site)"
+    with pytest.warns(gj.FitWarning, match="zero_inflation"):
+        fit = gj.glmm(formula, frame, "poisson", zero_inflation="~ mined", method=gj.Laplace())
+    assert fit.predict(scale="zero_inflation").max() < 1e-4
+    found = fit.predict(frame[:3], interval="prediction", level=0.8)
+    np.testing.assert_allclose(found["se"] ** 2, found["estimate"], rtol=0.1)
+    assert (found["lower"] == 1).all()
+
+
 def test_a_new_subjects_own_rows_give_its_effects():
     fit, own = fits.sleep(), SLEEP[SLEEP.Subject == 309]
     found = fit.effects_for(own.assign(Subject="new"))["Subject"]
