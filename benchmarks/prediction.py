@@ -2,6 +2,7 @@
 
 python -m benchmarks.prediction [--rows 1000000] [--only binary slopes]
 python -m benchmarks.prediction --calibration [--replicates 300]
+python -m benchmarks.prediction --checks [--replicates 300]
 """
 
 import argparse
@@ -58,12 +59,30 @@ def calibration(family: str, replicates: int) -> None:
                 covered(fit.predict(interval="confidence"), means),
                 covered(fit.predict({"x": [1.0]}, "marginal", interval="confidence"), marginal),
                 stats.kstest(pooled[-1], "uniform").pvalue < 0.05,
-                fit.check_dispersion(200, seed)["p_value"] < 0.05 if seed < 100 else np.nan,
             ]
         )
     uniformity = stats.kstest(np.concatenate(pooled), "uniform")
-    shares = [f"{share:.1%}" for share in np.nanmean(records, axis=0)]
+    shares = [f"{share:.1%}" for share in np.mean(records, axis=0)]
     print_row(family, *shares, f"{uniformity.statistic:.4f} (p = {uniformity.pvalue:.2f})")
+
+
+def checks(replicates: int) -> None:
+    """How often the checks reject a Poisson model at 5%, in 40 groups of 6 rows."""
+    rng, g = np.random.default_rng(0), np.arange(240) // 6
+    truths = {
+        "Poisson": rng.poisson,
+        "Negative binomial, theta 8": lambda means: rng.negative_binomial(8, 8 / (8 + means)),
+        "Poisson with 10% more zeros": lambda means: rng.poisson(means) * (rng.random(len(g)) > 0.1),
+    }
+    print_heading("Truth", "Dispersion rejected", "Zeros rejected")
+    for name, draw in truths.items():
+        p_values = []
+        for seed in range(replicates):
+            x = rng.normal(size=len(g))
+            y = draw(np.exp(0.2 + 0.5 * x + rng.normal(size=40)[g]))
+            fit = gj.glmm("y ~ x + (1 | g)", {"g": g, "x": x, "y": y}, "poisson", method=gj.Laplace())
+            p_values.append([check(400, seed)["p_value"] for check in (fit.check_dispersion, fit.check_zeros)])
+        print_row(name, *(f"{share:.0%}" for share in np.mean(np.less(p_values, 0.05), axis=0)))
 
 
 def main() -> None:
@@ -71,11 +90,15 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--calibration", action="store_true")
+    parser.add_argument("--checks", action="store_true")
     parser.add_argument("--replicates", type=int, default=300)
     arguments = parser.parse_args()
+    if arguments.checks:
+        checks(arguments.replicates)
+        return
     if arguments.calibration:
-        alarms = "Residuals rejected at 5%", "Dispersion rejected at 5%"
-        print_heading("Family", "Conditional covered", "Marginal covered", *alarms, "Pooled residuals, KS distance")
+        alarms = "Residuals rejected at 5%", "Pooled residuals, KS distance"
+        print_heading("Family", "Conditional covered", "Marginal covered", *alarms)
         for family in "binomial", "poisson", "gaussian":
             calibration(family, arguments.replicates)
         return

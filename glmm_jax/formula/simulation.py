@@ -64,6 +64,7 @@ class FormulaResponses(Responses):
         self._fit, self._linear, self._rows, self.index = fit, fit.linear, rows, rows.index
         weights = row_weights(fit.design)
         self.counts = np.ones(len(fit.index)) if weights is None else weights
+        self.copies = fit.design.weights.get("group_weights", np.ones(len(fit.index)))
 
     @property
     def observed(self) -> np.ndarray:

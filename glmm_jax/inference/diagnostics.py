@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from glmm_jax.inference.fit import Fit
 
 _EFFECT_DRAWS = 20
+_LEAST_SHARE = 0.25  # of a statistic's variance: so few draws cannot establish a smaller one
 _EDGE = 2.0**-53  # the least distance from 1 that a probability can have
 
 Terms = Callable[[np.ndarray], np.ndarray]
@@ -64,41 +65,51 @@ def check_dispersion(fit: "Fit", n: int = 1000, seed: Any = 0, *, progress: bool
         scale = _inverse_sd(variance)
         return lambda y: ((y - mean) * scale) ** 2
 
-    return _check(responses, squared_residuals, n, seed, progress).rename("dispersion")
+    return _check(responses, squared_residuals, 0, n, seed, progress).rename("dispersion")
 
 
 def check_zeros(fit: "Fit", n: int = 1000, seed: Any = 0, *, progress: bool | None = None) -> "pd.Series":
     """The number of zeros against those of `n` simulations: observed, expected, ratio and two-sided p_value."""
-    return _check(fit.responses, lambda effects, rng: lambda y: 1.0 * (y == 0), n, seed, progress).rename("zeros")
+    return _check(fit.responses, lambda effects, rng: lambda y: 1.0 * (y == 0), 1, n, seed, progress).rename("zeros")
 
 
 def _check(
     responses: Responses,
     terms_at: Callable[[Any, np.random.Generator], Terms],
+    step: int,
     n: int,
     seed: Any,
     progress: bool | None,
 ) -> "pd.Series":
-    """A sum over rows, in the data and in replicates that share each of a few posterior draws of the effects."""
+    """A sum over rows, in the data and in replicates that share each of a few posterior draws of the effects.
+
+    `step` is the gap between the sum's possible values, within half of which two values tie.
+    """
     import pandas as pd
 
     check_count("n", n, 2 * _EFFECT_DRAWS)
     if np.isnan(responses.observed).any():
         raise ValueError("Censored responses cannot be compared with simulated ones. Use quantile residuals.")
-    rng, counts, observed, simulated = generator(seed), responses.counts, [], []
+    rng, counts, records = generator(seed), responses.counts, []
+    # A row that counts w times is drawn once: weights of √w give the variance of w independent draws. The same goes
+    # for the effects of a group that stands for several.
+    weights = np.stack([counts, counts / np.sqrt(responses.copies), np.sqrt(counts)], 1)
     sizes = np.diff(np.linspace(0, n, _EFFECT_DRAWS + 1).astype(int)).tolist()
     draws = zip(responses.sample_effects(_EFFECT_DRAWS, rng), sizes, strict=True)
     for effects, size in track(draws, n, "Simulating", progress, lambda draw: draw[1]):
-        terms, total, spread = terms_at(effects, rng), 0.0, []
-        for block in map(terms, responses.draw(size, rng, effects)):
-            total += (block @ counts).sum()
-            spread.append(block @ np.sqrt(counts))
-        # A row that counts w times is drawn once: weights of √w give the variance of w independent draws.
-        sums = np.concatenate(spread)
-        simulated.append(sums + (total / size - sums.mean()) * (counts != 1).any())
-        observed.append(np.full(size, terms(responses.observed) @ counts))
-    ours, theirs = np.concatenate(observed), np.concatenate(simulated)
-    tail = (1 + min((theirs >= ours).sum(), (theirs <= ours).sum())) / (n + 1)
+        terms = terms_at(effects, rng)
+        sums = np.concatenate([terms(block) @ weights for block in responses.draw(size, rng, effects)])
+        records.append((terms(responses.observed) @ weights, sums))
+    observed, expected = np.array([(ours, sums.mean(0)) for ours, sums in records]).swapaxes(0, 1)
+    deviations = np.concatenate([(sums - sums.mean(0)) * (1 - 1 / len(sums)) ** -0.5 for _, sums in records])
+    excess = observed - expected
+    # Under a true model the excess at any one draw varies as the replicates do. Its average over the draws lacks the
+    # part of that variance which is due to the effects given the data.
+    whole = deviations[:, 2].var()
+    from_effects = excess[:, 1].var(ddof=1) - deviations[:, 1].var() * _EFFECT_DRAWS / n
+    left = np.clip(whole - from_effects, _LEAST_SHARE * whole, whole) + excess[:, 0].var(ddof=1) / _EFFECT_DRAWS
+    null = deviations[:, 2] * np.sqrt(left / (whole or 1)) - excess[:, 0].mean()
+    tail = (1 + min((null >= -step / 2).sum(), (null <= step / 2).sum())) / (n + 1)
+    ours, theirs = observed[:, 0].mean(), expected[:, 0].mean()
     with np.errstate(all="ignore"):
-        ratio = ours.mean() / theirs.mean()
-    return pd.Series({"observed": ours.mean(), "expected": theirs.mean(), "ratio": ratio, "p_value": min(2 * tail, 1)})
+        return pd.Series({"observed": ours, "expected": theirs, "ratio": ours / theirs, "p_value": min(2 * tail, 1)})

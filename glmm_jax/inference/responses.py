@@ -40,10 +40,12 @@ class Responses(ABC):
     Attributes:
         index: the rows' labels.
         counts: how many observations each row stands for.
+        copies: how many groups each row's group stands for.
     """
 
     index: "pd.Index"
     counts: np.ndarray
+    copies: np.ndarray
 
     @property
     @abstractmethod

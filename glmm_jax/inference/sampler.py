@@ -82,7 +82,7 @@ class SampledResponses(Responses):
         if not isinstance(rows, Mapping) or fit.sampler.column not in rows:
             raise ValueError(f"The sampler draws the column {fit.sampler.column!r}, but the data's rows have none.")
         self._fit, self._sampler, self._subject = fit, fit.sampler, subject_of_rows(fit.data)
-        self.counts = np.asarray(fit.data.weights, float)[self._subject]
+        self.counts = self.copies = np.asarray(fit.data.weights, float)[self._subject]
         self.index, self._modes = pd.RangeIndex(len(self._subject)), fit.modes
 
     @cached_property

@@ -57,6 +57,11 @@ def test_checks_pass_a_true_model():
     assert fit.check_dispersion(200)["p_value"] > 0.1 and fit.check_zeros(200)["p_value"] > 0.1
 
 
+def test_the_dispersion_check_sees_mild_overdispersion():
+    # update(glmer(...), . ~ . + (1 | row)) lowers the AIC from 194.1 to 186.6.
+    assert fits.cbpp().check_dispersion()["p_value"] < 0.05
+
+
 def test_an_atom_at_zero_is_spread_evenly():
     fit = fits.salamanders()
     rows, rng = fitted_rows(fit), np.random.default_rng(0)
