@@ -45,6 +45,7 @@ class GroupedData:
     dtype: np.dtype = field(metadata={"static": True})
     factors: Factors | None = field(default=None, metadata={"static": True})
     level_tables: tuple[tuple[str, LabelTable], ...] = field(default=(), metadata={"static": True})
+    row_table: LabelTable | None = field(default=None, metadata={"static": True})  # pandas' index, unless 0, 1, 2, ...
 
     @property
     def labels(self) -> Any:
@@ -69,7 +70,7 @@ class GroupedData:
 
     def unlabelled(self) -> "GroupedData":
         """For compiled code, which other labels should not make compile again."""
-        return replace(self, label_table=None, factors=None, level_tables=())
+        return replace(self, label_table=None, factors=None, level_tables=(), row_table=None)
 
     def relabelled(self, labels: Any) -> "GroupedData":
         """For data that were grouped by positions in `labels`, which is laid out like `self.labels`."""

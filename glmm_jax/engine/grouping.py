@@ -39,6 +39,7 @@ def group(rows: Any, by: Any, *, subjects: Any = None, weights: Any = None, dtyp
         labels = levels[coarsest][first_level]
     else:
         labels, codes = _encode(by, "by")
+    row_table = _row_table(rows, by)
     rows = _columns(rows, "rows", dtype, len(codes), "by has {} labels")
     if subjects is not None:
         everyone, subjects = _table(subjects, labels, dtype)
@@ -66,8 +67,19 @@ def group(rows: Any, by: Any, *, subjects: Any = None, weights: Any = None, dtyp
         dtype=dtype,
         factors=Factors(level_codes, jax.tree.map(labelling.seeds, levels), codes) if levels else None,
         level_tables=tuple((name, labelling.LabelTable(levels[name])) for name in sorted(levels)),
+        row_table=row_table,
     )
     return to_device(data)
+
+
+def _row_table(rows: Any, by: Any) -> labelling.LabelTable | None:
+    """The index that all the pandas objects among the rows share, or else those among the labels."""
+    for columns in (jax.tree.leaves(rows, is_leaf=_is_column), by.values() if isinstance(by, Mapping) else [by]):
+        if indexes := [column.index for column in columns if hasattr(column, "iloc")]:
+            labels = np.array(indexes[0])
+            plain = labels.dtype.kind == "i" and np.array_equal(labels, np.arange(len(labels)))
+            return None if plain or not all(map(indexes[0].equals, indexes[1:])) else labelling.LabelTable(labels)
+    return None
 
 
 def _encode(column: Any, argument: str) -> tuple[np.ndarray, np.ndarray]:

@@ -25,6 +25,7 @@ from glmm_jax.inference.user_rows import (
     in_given_order,
     level_codes,
     on_device,
+    row_index,
     subject_of_rows,
     zero_effects,
 )
@@ -106,13 +107,13 @@ def predict(
 
         estimate = value(theta)
         if interval is None:
-            return pd.Series(in_given_order(estimate, data), name="estimate")
+            return pd.Series(in_given_order(estimate, data), row_index(data), name="estimate")
         variance = _delta_method(value, theta, _covariance(fit))
         if effects == "conditional":
             variance += _between_draws(fit, observed, lambda b: compiled(theta, b) - estimate)
     error = np.sqrt(variance)
     columns = {"estimate": estimate, "se": error, "lower": estimate - z * error, "upper": estimate + z * error}
-    return pd.DataFrame({name: in_given_order(x, data) for name, x in columns.items()})
+    return pd.DataFrame({name: in_given_order(x, data) for name, x in columns.items()}, row_index(data))
 
 
 def _places(labels: np.ndarray, known: np.ndarray) -> np.ndarray:

@@ -19,6 +19,7 @@ from glmm_jax.inference.user_rows import (
     in_given_order,
     level_codes,
     on_device,
+    row_index,
     subject_of_rows,
     with_subject,
     zero_effects,
@@ -71,7 +72,6 @@ class SampledResponses(Responses):
     """Rows are in the order of `data.rows`. A value of the effects is laid out like `fit.modes`."""
 
     def __init__(self, fit: "Fit") -> None:
-        import pandas as pd
 
         if not isinstance(fit.sampler, Sampler):
             raise TypeError(
@@ -83,7 +83,7 @@ class SampledResponses(Responses):
             raise ValueError(f"The sampler draws the column {fit.sampler.column!r}, but the data's rows have none.")
         self._fit, self._sampler, self._subject = fit, fit.sampler, subject_of_rows(fit.data)
         self.counts = self.copies = np.asarray(fit.data.weights, float)[self._subject]
-        self.index, self._modes = pd.RangeIndex(len(self._subject)), fit.modes
+        self.index, self._modes = row_index(fit.data), fit.modes
 
     @cached_property
     def observed(self) -> np.ndarray:

@@ -11,6 +11,7 @@ from glmm_jax.engine import bijections
 from glmm_jax.engine.binding import check_arguments
 from glmm_jax.engine.data import GroupedData, take, to_device
 from glmm_jax.engine.grouping import group
+from glmm_jax.engine.labels import LabelTable
 from glmm_jax.engine.model import Model
 from glmm_jax.engine.rules import check_rule
 from glmm_jax.fitting.estimation import Estimate, Settings, check_settings
@@ -153,6 +154,7 @@ def _data_record(data: GroupedData) -> dict[str, Any]:
         ],
         "subjects": encoding.encode_tree(host.subjects),
         "weights": host.weights,
+        "index": data.row_table and encoding.encode_labels(data.row_table.labels[host.positions[rows[order]]]),
     }
 
 
@@ -162,7 +164,8 @@ def _restored_data(record: dict[str, Any]) -> GroupedData:
     rows, subjects = encoding.decode_tree(record["rows"]), encoding.decode_tree(record["subjects"])
     everyone = None if subjects is None else dict.fromkeys(labels[None], 0)  # those without rows too
     data = group(rows, by.get(None, by), subjects=everyone, weights=record["weights"], dtype=record["weights"].dtype)
-    return to_device(replace(data, subjects=subjects))
+    row_table = None if record.get("index") is None else LabelTable(encoding.decode_labels(record["index"]))
+    return to_device(replace(data, subjects=subjects, row_table=row_table))
 
 
 def restored_model(

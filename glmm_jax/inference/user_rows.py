@@ -33,6 +33,16 @@ def in_given_order(values: np.ndarray, data: GroupedData) -> np.ndarray:
     return values[np.argsort(np.asarray(data.positions))]
 
 
+def row_index(data: GroupedData) -> "pd.Index":
+    """The rows' labels in that order: the index of the pandas objects that held them, or 0, 1, 2, ..."""
+    import pandas as pd
+
+    if data.row_table is None:
+        return pd.RangeIndex(len(data.positions))
+    labels = data.row_table.labels[np.sort(np.asarray(data.positions))]
+    return pd.Index(labels.tolist() if labels.dtype == object else labels)
+
+
 def on_device(params: Any) -> Any:
     """So that the user's functions can index them with traced values."""
     return jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, np.ndarray) else x, params)

@@ -27,7 +27,18 @@ def test_conditional_predictions_and_effects():
     table = fit.predict(mean=fits.sleep_mean, interval="confidence")
     np.testing.assert_allclose(table["estimate"], line(fit) + effects[FRAME.Subject])
     # predict(glmmTMB(Reaction ~ Days + (1 | Subject), sleepstudy), se.fit = TRUE)$se.fit[c(1, 10)]
-    np.testing.assert_allclose(table["se"].set_axis(FRAME.index)[[0, 9]], 10.16824, rtol=0.03)
+    np.testing.assert_allclose(table["se"][[0, 9]], 10.16824, rtol=0.03)
+
+
+def test_rows_keep_their_labels(tmp_path):
+    fit = fits.by_hand()
+    fit.save(tmp_path / "fit")
+    loaded = gj.load(tmp_path / "fit", fit.model, sampler=fit.sampler)
+    for table in (fit.simulate(1, 0), fit.residuals("response"), loaded.predict(mean=fits.sleep_mean)):
+        assert table.index.equals(FRAME.index)
+    new = FRAME.set_index(["Subject", "Days"], drop=False)
+    found = fit.predict(gj.group({"x": new.Days}, new.Subject), mean=fits.sleep_mean)
+    assert found.index.equals(new.index)
 
 
 def test_a_new_subject():
