@@ -51,8 +51,9 @@ def compare(name: str, rows: int, peers: list[str]) -> None:
             cells.append("")
             continue
         seconds, gap = result[0], result[1] - log_likelihood
-        assert gap < AGREEMENT, f"{peer} found a log likelihood higher by {gap:.3f} on {name}"
-        cells.append(duration(seconds) + (f" (log L {gap:+.2f})" if gap < -AGREEMENT else ""))
+        estimated = peer == "gpboost" and workload.second  # its determinant is then a random estimate
+        assert gap < AGREEMENT or estimated, f"{peer} found a log likelihood higher by {gap:.3f} on {name}"
+        cells.append(duration(seconds) + (f" (log L {gap:+.2f})" if abs(gap) > AGREEMENT else ""))
         fastest = min(fastest, seconds)
     print_row(name, duration(warm), duration(first), default, *cells, f"{fastest / warm:.1f}" if any(cells) else "")
 

@@ -35,6 +35,7 @@ def test_readme_quotes_what_its_example_gives():
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES[1:] if PYTHON_BLOCK.search(read(page))], ids=name_of)
+@pytest.mark.slow
 def test_code_runs_without_errors_or_warnings(page):
     run(page)
 

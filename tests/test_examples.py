@@ -59,6 +59,7 @@ def test_toenail(run):
     assert str(fits["auto"].summary()) in printed
 
 
+@pytest.mark.slow
 def test_salamanders(run):
     variables, printed = run
     assert sorted(path.suffix for path in variables["folder"].iterdir()) == [".fit", ".png"]
@@ -92,6 +93,7 @@ def test_gamma_frailty(run):
     assert f"{exact:.4f}" in printed
 
 
+@pytest.mark.slow
 def test_ode(run):
     variables, printed = run
     fit = variables["fit"]
@@ -100,6 +102,7 @@ def test_ode(run):
     assert str(fit.summary()) in printed
 
 
+@pytest.mark.slow
 def test_neural_network(run):
     variables, printed = run
     assert variables["sd"] == pytest.approx(1.5, abs=0.15)
@@ -107,6 +110,7 @@ def test_neural_network(run):
     assert f"{variables['rmse']:.2f}" in printed
 
 
+@pytest.mark.slow
 def test_nuts(run):
     """Against the posterior found without the library: herds on a fine grid, parameters by importance sampling."""
     variables, printed = run

@@ -202,9 +202,12 @@ def _edges(
         panels = runs.table(strips.place, -1).reshape(len(node), n_panels, -1)
     else:
         a = np.repeat(np.arange(len(owner)), rank_within(owner) + 1)
-        jobs = seats(subject[owner[a]])
+        both = np.stack([a, a - rank_within(a)], 1)[
+            np.argsort(positions[a, 0], kind="stable")
+        ]  # near rows of S together
+        jobs = seats(subject[owner[both[:, 0]]])
         # A padding pair has a < b, which gives it no weight.
-        pairs = jobs.table(strips.place[np.stack([a, a - rank_within(a)], 1)], (-1, 0))
+        pairs = jobs.table(strips.place[both], (-1, 0))
         pairs = pairs.reshape(len(pairs), -1, _chunk(jobs.capacity, _PRODUCTS_PER_CHUNK // width**2), 2)
         pairs = np.ascontiguousarray(pairs.swapaxes(2, 3))
     edges = Edges(node, np.tile(node, width), strips.lanes_last(positions), up, pairs, panels)

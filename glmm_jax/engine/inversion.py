@@ -25,7 +25,7 @@ def invert(matrices: jax.Array) -> Inverted:
     """Of the symmetric parts of `(lanes, side, side)` matrices."""
     dense = Dense(matrices.shape[-1])
     if dense.size <= _MAX_SWEPT and jax.default_backend() == "cpu":
-        inverse, log_det, definite = _sweep((matrices + matrices.mT) / 2)
+        inverse, log_det, definite = _sweep(matrices)
     else:
         lower, log_det, definite = dense.cholesky(matrices)
         inverse = jax.scipy.linalg.cho_solve((lower, True), dense.identity(lower))
@@ -35,17 +35,16 @@ def invert(matrices: jax.Array) -> Inverted:
 def _sweep(matrices: jax.Array) -> Inverted:
     """Gauss-Jordan elimination by blocks, which leaves minus the inverse. Its pivots are Cholesky's."""
     lanes, side = matrices.shape[:2]
-    steps = -(-side // (_LARGE_BLOCK if side > 4 * _LARGE_BLOCK else _SMALL_BLOCK))
-    size = -(-side // steps)
-    index = jnp.arange(steps * size, dtype=jnp.int32)
-    matrices = jnp.pad(matrices, ((0, 0), *[(0, len(index) - side)] * 2)) + jnp.diag(index >= side)
+    largest = _LARGE_BLOCK if side > 4 * _LARGE_BLOCK else _SMALL_BLOCK
+    size = max(n for n in range(1, largest + 1) if side % n == 0)  # the layout rounds sides, so there is a large one
+    index = jnp.arange(side, dtype=jnp.int32)
     diagonal = jnp.diagonal(matrices, axis1=1, axis2=2)
 
     def step(k: jax.Array, state: Inverted) -> Inverted:
         def part(x: jax.Array, axis: int) -> jax.Array:
             return lax.dynamic_slice_in_dim(x, k * size, size, axis)
 
-        rows, inside = part(state.inverse, 1), index // size == k
+        rows, inside = (part(state.inverse, 1) + part(state.inverse, 2).mT) / 2, index // size == k
         root = _inverse_root(part(rows, 2))
         pivots = jnp.diagonal(root, axis1=1, axis2=2) ** -2
         update = jnp.where(inside, -(part(index, 0)[:, None] == index).astype(rows.dtype), rows).mT @ root
@@ -53,8 +52,10 @@ def _sweep(matrices: jax.Array) -> Inverted:
         definite = safe_pivot(pivots, part(diagonal, 1))[1].all(1)
         return Inverted(swept, state.log_det + jnp.log(pivots).sum(1), state.definite & definite)
 
-    done = lax.fori_loop(0, steps, step, Inverted(matrices, jnp.zeros(lanes, matrices.dtype), jnp.ones(lanes, bool)))
-    return done._replace(inverse=-done.inverse[:, :side, :side])
+    done = lax.fori_loop(
+        0, side // size, step, Inverted(matrices, jnp.zeros(lanes, matrices.dtype), jnp.ones(lanes, bool))
+    )
+    return done._replace(inverse=-done.inverse)
 
 
 def _inverse_root(matrices: jax.Array) -> jax.Array:

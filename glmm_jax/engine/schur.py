@@ -99,8 +99,12 @@ def conjugate_gradients(graph: Graph, schur: Schur, target: jax.Array) -> tuple[
 
     first = (scale * target**2).sum(1)
 
+    # No step needs to be known to 1e-9 standard deviations, unless it is so small that it may start from a saddle.
+    eps = float(jnp.finfo(target.dtype).eps)
+    enough = jnp.maximum(eps**0.64 * first, jnp.where(first > eps**2, eps**1.2, 0))
+
     def running(state: _Iterate) -> jax.Array:
-        return state.definite & (state.size > jnp.finfo(target.dtype).eps ** 0.64 * first)
+        return state.definite & (state.size > enough)
 
     def step(counted: tuple[int, _Iterate]) -> tuple[int, _Iterate]:
         count, old = counted

@@ -3,6 +3,7 @@
 import warnings
 from typing import Any
 
+import jax
 import numpy as np
 
 from glmm_jax.engine.rules import Importance, Laplace, Rule, check_rule
@@ -139,6 +140,7 @@ def fit_design(
     log_prior = restriction(submodels, data) if reml else None
 
     def fit_from(start: Any) -> FormulaFit:
+        start = jax.tree.map(lambda x: x + 1e-30, start)  # a start with exact zeros would be evaluated twice
         found = estimate(model, start, data, method, log_prior=log_prior, max_steps=max_steps, progress=progress)
         return FormulaFit(model, data, found, design, outcome, submodels, reml, exact)
 

@@ -9,7 +9,7 @@ from glmm_jax.families import Family
 from glmm_jax.formula.design import Design
 from glmm_jax.formula.errors import DataError
 from glmm_jax.formula.outcome import Outcome
-from glmm_jax.formula.submodels import Effects, Submodel
+from glmm_jax.formula.submodels import Submodel
 from glmm_jax.formula.whitening import Basis
 
 _POWER_LINKS = ("identity", "inverse", "inverse_squared", "sqrt")
@@ -44,11 +44,13 @@ def start_submodels(
                     f"so no variation is left from which to estimate {family.dispersion}."
                 )
             unit = float(np.abs(eta).max()) or 1.0
+        between, within = _variance_shares(design, residuals)
         if family.dispersion in ("sigma", "scale") and eta.std() > 0:
-            log_dispersion += np.log(_within_share(design, residuals) * unit / eta.std())
+            log_dispersion += np.log(within * unit / eta.std())
             log_dispersion += np.log(design.weights.get("precision", 1.0)).mean() / 2
-        if len(design.groups) > 1 and not bounded:
-            mean = replace(mean, effects=_with_start_sds(design, mean.effects, residuals / unit))
+        if len(design.groups) > 1 and not bounded:  # their variances then differ widely
+            lone = {e: between.get(e.term.group) for e in mean.effects if e.basis.constant and e.basis.size == 1}
+            mean = replace(mean, effects=tuple(replace(e, start_sd=lone.get(e)) for e in mean.effects))
         if bounded:
             unit = min(unit, 0.3 * float(np.median(np.abs(eta))))
     started = {"mean": replace(mean, origin=origin, unit=unit)}
@@ -80,32 +82,22 @@ def _unshrink(mean: Submodel, origin: np.ndarray, outcome: Outcome) -> np.ndarra
     return 1.08 * origin if logit else origin - 0.25 * np.eye(1, len(origin))[0]
 
 
-def _within_share(design: Design, residuals: np.ndarray) -> float:
-    """The standard deviation within groups, over that of all the residuals."""
-    if not design.groups:
-        return 1.0
-    factor = max(design.groups.values(), key=lambda factor: len(factor.levels))
-    n_rows, n_groups = len(residuals), len(factor.levels)
-    means = np.bincount(factor.codes, residuals) / np.bincount(factor.codes)
-    within = np.sum((residuals - means[factor.codes]) ** 2)
-    if n_rows < n_groups + 5 or not within > 0:
-        return 0.7
-    return float(np.sqrt(within / (n_rows - n_groups) / np.mean(residuals**2)))
+def _variance_shares(design: Design, residuals: np.ndarray) -> tuple[dict[str, float], float]:
+    """Moment estimates of each factor's standard deviation, from the coarsest down, and of that within them all.
 
-
-def _with_start_sds(design: Design, effects: tuple[Effects, ...], residuals: np.ndarray) -> tuple[Effects, ...]:
-    """Moment estimates for lone intercepts, from the coarsest factor down. With several factors they differ widely."""
-    found = {}
+    They are relative to that of `residuals`. A factor with about one row a level has none, and leaves 0.7 of the rest.
+    """
+    found, within = {}, 1.0
+    residuals = residuals / (np.sqrt(np.mean(residuals**2)) or 1)
     for name, factor in sorted(design.groups.items(), key=lambda item: len(item[1].levels)):
         counts = np.bincount(factor.codes)
-        means = np.bincount(factor.codes, residuals) / counts
-        total, residuals = np.mean(residuals**2), residuals - means[factor.codes]
-        if len(residuals) > len(counts) + 5:
-            within = residuals @ residuals / (len(residuals) - len(counts))
-            found[name] = float(np.sqrt(max(total - within, within / counts.mean(), 1e-4)))
-    return tuple(
-        replace(e, start_sd=found.get(e.term.group)) if e.basis.constant and e.basis.size == 1 else e for e in effects
-    )
+        residuals = residuals - (np.bincount(factor.codes, residuals) / counts)[factor.codes]
+
+        if len(residuals) < len(counts) + 5 or not residuals.any():
+            return found, 0.7 * within**0.5
+        total, within = within, float(residuals @ residuals) / (len(residuals) - len(counts))
+        found[name] = max(total - within, within / counts.mean(), 1e-4) ** 0.5
+    return found, within**0.5
 
 
 def _informative(submodel: Submodel) -> Any:

@@ -68,6 +68,7 @@ def gaussian_subject(params, b, rows, mask, _):
     ],
     ids=["rows", "rows by quadrature", "whole subjects"],
 )
+@pytest.mark.slow
 def test_weighted_subjects_of_0_to_10000_rows(model, method):
     rng = np.random.default_rng(0)
     sizes = rng.permutation([0, 0, 1, 10_000, 5000, *rng.integers(1, 9, 1500)])
@@ -153,6 +154,7 @@ def test_per_subject_keeps_row_order_and_pads_with_the_last_row():
 
 
 @pytest.mark.parametrize("size", [1, 4, 11, 50])
+@pytest.mark.slow
 def test_batches_are_unbiased_and_compile_once(size):
     sizes = (1, 200, 3, 0, 8, 8, 40, 2, 1, 5, 17)
     (rows, by), weights = m.simulate(sizes), np.arange(1.0, 12)

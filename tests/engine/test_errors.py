@@ -74,6 +74,7 @@ def test_32_bit_mode_is_refused_and_grouping_keeps_full_precision():
 
 
 @pytest.mark.parametrize(("method", "x64"), [(m.LAPLACE, False), (m.QUADRATURE, True), (m.IMPORTANCE, False)])
+@pytest.mark.slow
 def test_single_precision_on_request(method, x64):
     with jax.enable_x64(x64):
         data = gj.group(m.ROWS, m.BY, dtype=jnp.float32)

@@ -48,6 +48,7 @@ def with_x(sizes, subject, value):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.slow
 def test_a_masked_sum_has_the_derivatives_of_the_healthy_subjects(layout):
     model, sizes, method = LAYOUTS[layout]
 
@@ -87,6 +88,7 @@ def test_nan_data_are_named_and_the_rest_is_unchanged():
 
 
 @pytest.mark.parametrize("method", [gj.Quadrature(31), m.IMPORTANCE], ids=m.name)
+@pytest.mark.slow
 def test_points_outside_a_domain_get_no_weight_and_finite_derivatives(method):
     def run(shape):
         return gj.log_integral(lambda b: (shape[0] - 1) * jnp.log(b * (b > 0)) - b, 1.0, method)

@@ -42,6 +42,7 @@ def rms(x):
 
 @pytest.mark.parametrize("points", ["sobol", "independent"])
 @pytest.mark.parametrize("q", [1, 3, 8])
+@pytest.mark.slow
 def test_the_reported_error_is_the_real_one(q, points):
     estimates, errors = over_keys(q, points)
     assert rms(errors) == approx(rms(estimates.std(0, ddof=1)), rel=0.25)
@@ -56,6 +57,7 @@ def test_default_points_beat_independent_ones(q, gain):
     assert rms(independent - truth) > gain * rms(default - truth)
 
 
+@pytest.mark.slow
 def test_identical_subjects_get_independent_draws():
     n = 400
     data = gj.group(jax.tree.map(lambda x: np.tile(x[:10], n), m.ROWS), np.repeat(np.arange(n), 10))
@@ -130,6 +132,7 @@ def test_pareto_k_recovers_a_known_tail(shape):
 
 
 @pytest.mark.parametrize(("draws", "points"), [(1024, "sobol"), (2**14, "sobol"), (5000, "independent")])
+@pytest.mark.slow
 def test_pareto_k_sees_the_largest_weights_however_many_are_drawn(draws, points):
     for scale in (0.9, 0.4):
         z = scale * np.random.default_rng(0).normal(size=(200, draws))

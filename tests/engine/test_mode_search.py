@@ -80,6 +80,7 @@ DEGENERATE = {
 
 
 @pytest.mark.parametrize("case", DEGENERATE)
+@pytest.mark.slow
 def test_no_plausible_number_without_a_regular_mode(case):
     q, h = DEGENERATE[case]
     scales = np.repeat([0, 1e-9, 1e-4, 0.1, 1, 5, 50], 8)[:, None]

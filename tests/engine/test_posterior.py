@@ -15,6 +15,7 @@ from tests.engine import models as m
     ("q", "method", "tolerance"),
     [(2, m.LAPLACE, 1e-11), (2, gj.Quadrature(3), 1e-11), (2, gj.Importance(2**14), 5e-3), (7, m.LAPLACE, 1e-11)],
 )
+@pytest.mark.slow
 def test_linear_gaussian_moments(q, method, tolerance):
     z = np.random.default_rng(0).normal(size=(10, 10, q))
     model = gj.Model(
@@ -31,6 +32,7 @@ def test_linear_gaussian_moments(q, method, tolerance):
     assert_allclose(second, covariance[:, 0, 1:] + mean[:, :1] * mean[:, 1:], atol=tolerance)
 
 
+@pytest.mark.slow
 def test_gamma_posterior_and_its_derivatives_on_the_users_scale():
     def ours(params):
         post = gj.posterior(m.FRAILTY, params, m.DATA, gj.Quadrature(127))
@@ -61,6 +63,7 @@ def test_draws_follow_the_exact_posterior_and_are_independent():
     assert np.abs(np.corrcoef(np.column_stack([uniform[1:], uniform[:-1]]).T) - np.eye(20)).max() < 0.09
 
 
+@pytest.mark.slow
 def test_failed_subjects_are_nan_and_leave_gradients_finite():
     def row(params, b, row):
         return m.gaussian_row(params, b, row) + jnp.where(b[0] > row["edge"], np.nan, 0)

@@ -32,7 +32,9 @@ def problem(name):
     return model, gj.group(rows, by), dense_laplace(model, rows, by)
 
 
-@pytest.mark.parametrize("name", DESIGNS)
+@pytest.mark.parametrize(
+    "name", ["crossed", *(pytest.param(n, marks=pytest.mark.slow) for n in DESIGNS if n != "crossed")]
+)
 def test_value_and_gradient_match_dense_laplace(name):
     model, data, dense = problem(name)
     value, gradient = jax.jit(jax.value_and_grad(lambda p, data: gj.log_marginal(model, p, data)))(PARAMS, data)
@@ -41,6 +43,7 @@ def test_value_and_gradient_match_dense_laplace(name):
 
 
 @pytest.mark.parametrize("name", ["nested", "crossed"])
+@pytest.mark.slow
 def test_hessian_matches_dense_laplace(name):
     model, data, dense = problem(name)
     hessian = jax.jit(jax.hessian(lambda p: gj.log_marginal(model, p, data)))(PARAMS)
@@ -48,6 +51,7 @@ def test_hessian_matches_dense_laplace(name):
     np.testing.assert_allclose(hessian, expected, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_modes_variances_and_draws_match_dense_algebra():
     model, data, dense = problem("mixed")
     _, modes, inverse = dense(PARAMS)
@@ -64,6 +68,7 @@ def test_modes_variances_and_draws_match_dense_algebra():
     assert np.abs((np.cov(draws.T) - inverse) / sd / sd[:, None]).max() < 0.04
 
 
+@pytest.mark.slow
 def test_a_failed_component_leaves_the_others_alone():
     (by, _), (model, data, _) = DESIGNS["mixed"], problem("mixed")
     rows = rows_for(90)
@@ -119,6 +124,7 @@ def test_nested_quadrature_matches_brute_force():
     assert gj.log_marginal(model, TREE_PARAMS, data, gj.Quadrature(1)) == pytest.approx(laplace, abs=1e-10)
 
 
+@pytest.mark.slow
 def test_nested_posterior_means_match_brute_force():
     model, by, y = binary_tree()
     post = gj.posterior(model, TREE_PARAMS, gj.group(y, by), gj.Quadrature(31))
@@ -165,6 +171,7 @@ def test_points_follow_a_parent_that_many_children_pull_from_the_joint_mode():
     np.testing.assert_allclose(gradient, differences(exact, params), atol=0.02)
 
 
+@pytest.mark.slow
 def test_the_gradient_of_a_coarse_nested_rule_is_that_of_its_value():
     row = np.arange(40)
     model, data = model_of({"a": 1, "b": 1}), gj.group(rows_for(40), {"a": row // 10, "b": row // 2})
@@ -172,6 +179,7 @@ def test_the_gradient_of_a_coarse_nested_rule_is_that_of_its_value():
     np.testing.assert_allclose(evaluate(PARAMS)[1], differences(lambda p: evaluate(p)[0], PARAMS), atol=1e-8)
 
 
+@pytest.mark.slow
 def test_a_crossed_gaussian_fit_on_a_constrained_scale_has_the_closed_form():
     """Lognormal effects on `positive` make a linear model for log y; a sparse design is formed pair by pair."""
     rng = np.random.default_rng(2)

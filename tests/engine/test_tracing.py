@@ -47,6 +47,7 @@ MATRICES = tuple(np.random.default_rng(0).normal(size=(2, 3, 3)))
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.slow
 def test_each_operation_and_its_derivative(operation):
     traced = trace(operation, *MATRICES, unroll=(0, 1))
     both = jax.jit(lambda x: [jax.jvp(f, x, x[::-1]) for f in (traced, operation)])

@@ -39,6 +39,7 @@ def test_derivatives_are_those_of_the_value(method):
 
 
 @pytest.mark.parametrize("method", COARSE, ids=m.name)
+@pytest.mark.slow
 def test_jvp_of_every_output(method):
     def outputs(params):
         out = gj.integrate(m.POISSON, params, m.DATA, method)
@@ -49,6 +50,7 @@ def test_jvp_of_every_output(method):
     assert_allclose(along(m.PARAMS)[1], expected, atol=1e-8)
 
 
+@pytest.mark.slow
 def test_hessian_from_warm_modes_inside_a_callers_loop():
     warm = gj.integrate(m.FRAILTY, m.PARAMS, m.DATA).mode
 
@@ -60,6 +62,7 @@ def test_hessian_from_warm_modes_inside_a_callers_loop():
     assert_allclose(all_three(m.PARAMS)[2], expected, rtol=1e-8, atol=1e-8)
 
 
+@pytest.mark.slow
 def test_reverse_over_reverse_and_third_derivatives():
     def value(sd):
         return gj.log_marginal(m.POISSON, (0.3, -0.4, sd), m.DATA, COARSE[1])
@@ -71,6 +74,7 @@ def test_reverse_over_reverse_and_third_derivatives():
 
 
 @pytest.mark.parametrize("method", m.METHODS, ids=m.name)
+@pytest.mark.slow
 def test_vmap_over_parameters_data_and_keys(method):
     def run(params, data, key):
         rule = gj.Importance(1024, key) if method is m.IMPORTANCE else method
@@ -148,6 +152,7 @@ def test_other_leaves_of_params_pass_through():
     [(gj.Quadrature(15), gj.Quadrature(1023)), (gj.Importance(256), gj.Importance(2**18))],
     ids=["nodes", "draws"],
 )
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_number_of_points(rules, transform):
     data = gj.group(*m.simulate((10,) * 800))
 

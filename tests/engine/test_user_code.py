@@ -79,6 +79,7 @@ def by_diffrax(**options):
 DECAY = gj.group({"t": [0.2, 0.6, 1.0, 0.4, 1.0], "y": [0.5, 0.1, 0.0, 0.4, 0.2]}, [0, 0, 0, 1, 1])
 
 
+@pytest.mark.slow
 def test_diffrax_with_the_direct_adjoint():
     heun = decay_model(lambda rate, times: (1 - rate / 15 + (rate / 15) ** 2 / 2) ** (15 * times))
     assert_same(by_diffrax(adjoint=diffrax.DirectAdjoint(), throw=False), heun, data=DECAY, rtol=1e-8)

@@ -52,6 +52,7 @@ def linear_gaussian(q):
 
 
 @pytest.mark.parametrize("q", [1, 2, 6, 7, 50])
+@pytest.mark.slow
 def test_linear_gaussian_value_gradient_and_hessian(q):
     model, data, exact = linear_gaussian(q)
     params = np.array([0.2, 0.7, 0.9])
@@ -100,6 +101,7 @@ def test_gauss_hermite_tables(nodes):
     assert_allclose(np.exp(log_weights - z**2 / 2), weights, rtol=1e-8, atol=1e-200)
 
 
+@pytest.mark.slow
 def test_supports_on_pytree_effects_add_their_jacobians():
     above_two = gj.Bijection(lambda u: 2 + jax.nn.softplus(u), lambda b: jnp.log(jnp.expm1(b - 2)))
 

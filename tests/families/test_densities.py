@@ -38,6 +38,7 @@ def assert_derivatives(ours, theirs, points, atol=2e-9, digits=45):
 
 
 @pytest.mark.parametrize("name", POINTS)
+@pytest.mark.slow
 def test_derivatives_in_all_parameters(name):
     family = get_family(name)
     trials = TRIALS if family.takes_trials else None

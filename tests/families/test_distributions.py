@@ -58,6 +58,7 @@ def grid(support):
 
 
 @pytest.mark.parametrize("family", CASES, ids=lambda family: f"{family.name}-{family.link.name}")
+@pytest.mark.slow
 def test_parts_agree(family):
     shape = {"student_t": [2.0], "tweedie": [-0.7], "ordinal": [-0.5, 0.1, -0.3]}.get(family.name, [])
     narrow = family.dispersion in ("sigma", "scale") or family.name == "inverse_gaussian"

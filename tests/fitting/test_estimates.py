@@ -75,6 +75,7 @@ def test_gaussian_estimates_and_covariance_are_the_closed_form(subjects):
     st.sampled_from([1e-4, 1.0, 1e5]),
     st.integers(0, 100),
 )
+@pytest.mark.slow
 def test_units_and_shifts_do_not_matter(x_scale, x_shift, y_scale, seed):
     rows, labels = c.gaussian_rows(seed)
     plain = gj.fit(c.GAUSSIAN, c.GAUSSIAN_START, gj.group(rows, labels), constraints=c.BOTH_POSITIVE)

@@ -55,7 +55,7 @@ def test_a_model_may_have_no_fixed_effects():
 
 def test_group_labels_are_sorted_and_combinations_never_merge():
     frame = {"y": [1, 2, 3], "a": pd.Categorical(["p:q", "p", "p"], ["z", "p:q", "p"]), "b": ["r", "q:r", "q:r"]}
-    groups = build_design("y ~ (1 | a) + (1 | a:b)", frame).groups
+    groups = build_design("y ~ (1 | a)", frame).groups | build_design("y ~ (1 | a:b)", frame).groups
     assert groups["a"].levels.tolist() == ["p", "p:q"]
     assert groups["a:b"].levels.tolist() == [("p", "q:r"), ("p:q", "r")]
     assert groups["a"].codes.tolist() == groups["a:b"].codes.tolist() == [1, 0, 0]

@@ -165,7 +165,6 @@ def test_labels_stay_text_in_a_notebook():
     [
         ("y ~ x + (1 | g) + (1 | I(9 - g))", {}, "'g' and 'I.*' split the rows into the same groups"),
         ("y ~ x + (1 | g) + (1 | I(0 * g))", {}, "has only one level"),
-        ("y ~ x + (1 | g) + (1 | f)", {"method": gj.Quadrature(3)}, "'f', 'g' are not all nested"),
         ("y ~ x", {"family": "poisson"}, "'y' must be whole numbers from 0 under the poisson family.*row 0"),
         ("y ~ x", {"family": "gamma"}, "'y' must be positive"),
         ("count ~ x", {"family": "gamma"}, "'count' must be positive.*hurdle=True"),

@@ -183,6 +183,7 @@ def test_a_variance_that_the_residual_hides_is_unidentified():
 
 
 @pytest.mark.parametrize("seed, structure, glmmtmb", [(7, "ar1", -148.021349), (11, "cs", -150.448795)])
+@pytest.mark.slow
 def test_a_singular_local_maximum_is_left_behind(seed, structure, glmmtmb):
     rng, g, f = np.random.default_rng(seed), np.repeat(np.arange(12), 8), np.arange(96) % 4
     x, sd, u = rng.normal(size=(2, 96))[0], rng.choice([0, 0.2, 0.6], 3), rng.normal(size=(12, 2))

@@ -28,6 +28,7 @@ def test_the_order_of_terms_rows_and_labels_does_not_matter():
     pd.testing.assert_frame_equal(other.random_effects["i"], one.random_effects["i"], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_crossed_reml_with_weights_matches_dense_algebra():
     frame = crossed(rows=120)
     fit = gj.glmm("y ~ x + (1 | s) + (0 + x | i)", frame, reml=True, precision="w")
@@ -47,12 +48,18 @@ def test_crossed_reml_with_weights_matches_dense_algebra():
     np.testing.assert_allclose([sd["s"], sd["i"], fit.family_params["sigma"]], best.x, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_lognormal_reml_is_that_of_the_logs_in_any_units():
     frame, formula = crossed(rows=120), "y ~ x + (1 | s) + (0 + x | i)"
     logs = gj.glmm(formula, frame, reml=True, precision="w")
     fit = gj.glmm(formula, frame.assign(y=np.exp(frame.y + 25)), "lognormal", reml=True, precision="w")
     np.testing.assert_allclose(fit.coef_se, logs.coef_se, rtol=1e-4)
     assert fit.log_likelihood == pytest.approx(logs.log_likelihood - (frame.y + 25).sum(), abs=1e-6)
+
+
+def test_crossed_factors_refuse_other_rules():
+    with pytest.raises(ValueError, match="'i', 's' are not all nested"):
+        gj.glmm("y ~ x + (1 | s) + (1 | i)", crossed(), method=gj.Quadrature(3))
 
 
 def test_nesting_is_found_from_the_labels():
@@ -63,6 +70,7 @@ def test_nesting_is_found_from_the_labels():
     assert not found.data.crossed and found.data.subject_labels.tolist() == sorted(set(pastes.batch))
 
 
+@pytest.mark.slow
 def test_a_group_weight_is_a_clone_of_the_whole_component():
     pastes = example("pastes")
     cloned = pd.concat([pastes, pastes[pastes.batch == "C"].assign(batch="Z")])

@@ -96,6 +96,7 @@ def _unstructured(sds, r):
         ("ar1(0 + f | g)", 1, lambda sds, r: _unstructured([sds[0]] * 3, [r[0], r[0] ** 2, r[0]])),
     ],
 )
+@pytest.mark.slow
 def test_covariance_limits_are_where_the_exact_likelihood_has_fallen(term, n_sds, matrix):
     """Against a constrained search over SDs and correlations themselves."""
     rng, level = np.random.default_rng(1), np.arange(9) % 3
