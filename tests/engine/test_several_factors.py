@@ -1,5 +1,6 @@
 """Nested and crossed effects against dense algebra over all of them, and against brute-force integration."""
 
+import re
 from functools import cache
 
 import jax
@@ -79,6 +80,15 @@ def test_a_failed_component_leaves_the_others_alone():
     for name, whole in gj.posterior(model, PARAMS, data).covariance.items():
         expected = np.where((data.subject_of[name] > 0)[:, None, None], whole, np.nan)
         np.testing.assert_allclose(broken.covariance[name], expected, rtol=1e-12)
+
+
+@pytest.mark.parametrize(("name", "method"), [("nested", gj.Quadrature(3)), ("mixed", gj.Laplace())])
+def test_export_for_cuda_has_no_host_callback(name, method, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    model, data, _ = problem(name)
+    run = jax.jit(jax.value_and_grad(lambda params: gj.log_marginal(model, params, data, method)))
+    text = jax.export.export(run, platforms=["cuda"])(PARAMS).mlir_module()
+    assert "stablehlo.while" in text and not re.search(r"custom_call @\w*(callback|lapack)", text)
 
 
 def binary_tree():
