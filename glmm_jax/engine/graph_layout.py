@@ -138,7 +138,7 @@ def _block(
     parents = [factors.parents[pair] for pair in zip(order.names, order.names[1 : order.depth], strict=False)]
     links = [above.place[parent] for above, parent in zip(placed[1:], parents, strict=False)]
     links.append(slots.place[subjects[order.depth - 1]])
-    filled = slots.place * side
+    filled: Any = slots.place * side
     for subject, size in list(zip(subjects, order.sizes, strict=True))[order.depth :]:
         by_subject, number = np.argsort(subject, kind="stable"), np.empty_like(subject)
         number[by_subject] = rank_within(subject[by_subject])
@@ -148,7 +148,7 @@ def _block(
         Nodes(at.table(np.arange(len(subject)), -1), *map(at.table, (slots.place[subject], factors.seeds[name], link)))
         for name, at, subject, link in zip(order.names, placed, subjects, links, strict=True)
     )
-    descendants = np.zeros(len(leaf_subject))
+    descendants: Any = np.zeros(len(leaf_subject))
     for k, parent in enumerate(() if order.crossed else parents, 1):
         if (descendants := np.bincount(parent, descendants + 1)).max() >= _CROWD:
             nodes[k] = nodes[k]._replace(crowded=placed[k].table(descendants >= _CROWD, False))

@@ -87,7 +87,7 @@ def _variance_shares(design: Design, residuals: np.ndarray) -> tuple[dict[str, f
 
     They are relative to that of `residuals`. A factor with about one row a level has none, and leaves 0.7 of the rest.
     """
-    found, within = {}, 1.0
+    found, within = dict[str, float](), 1.0
     residuals = residuals / (np.sqrt(np.mean(residuals**2)) or 1)
     for name, factor in sorted(design.groups.items(), key=lambda item: len(item[1].levels)):
         counts = np.bincount(factor.codes)
