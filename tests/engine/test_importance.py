@@ -50,6 +50,7 @@ def test_the_reported_error_is_the_real_one(q, points):
 
 
 @pytest.mark.parametrize(("q", "gain"), [(1, 8), (3, 3.5), (8, 1.5)])
+@pytest.mark.slow
 def test_default_points_beat_independent_ones(q, gain):
     default, independent = (over_keys(q, points)[0] for points in ("sobol", "independent"))
     truth = default.mean(0)

@@ -46,6 +46,7 @@ def test_gamma_posterior_and_its_derivatives_on_the_users_scale():
         assert_allclose(found, expected, rtol=1e-7)
 
 
+@pytest.mark.slow
 def test_laplace_with_a_support_is_log_normal():
     shape, rate = m.frailty_posterior(m.PARAMS)
     post = gj.posterior(m.FRAILTY, m.PARAMS, m.DATA)
@@ -54,6 +55,7 @@ def test_laplace_with_a_support_is_log_normal():
     assert stats.kstest(standardised.ravel(), "norm").pvalue > 0.01
 
 
+@pytest.mark.slow
 def test_draws_follow_the_exact_posterior_and_are_independent():
     shape, rate = m.frailty_posterior(m.PARAMS)
     draws = gj.posterior(m.FRAILTY, m.PARAMS, m.DATA, m.QUADRATURE).sample(m.KEY, 2000)

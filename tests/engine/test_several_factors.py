@@ -148,6 +148,7 @@ def test_nested_posterior_means_match_brute_force():
         assert post.covariance[wanted][0, 0, 0] == pytest.approx(variance, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_nested_sampling_is_within_its_stated_error():
     model, by, y = binary_tree()
     data, exact = gj.group(y, by), by_trapezoids(TREE_PARAMS, by, y)
@@ -157,6 +158,7 @@ def test_nested_sampling_is_within_its_stated_error():
     assert abs(errors.mean()) < 4 * errors.std() / np.sqrt(errors.size)
 
 
+@pytest.mark.slow
 def test_points_follow_a_parent_that_many_children_pull_from_the_joint_mode():
     rng, child = np.random.default_rng(0), np.arange(8000) // 2
     y = rng.binomial(1, 1 / (1 + np.exp(-1.5 - 2 * rng.normal(size=4000)[child]))).astype(float)

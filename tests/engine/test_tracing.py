@@ -60,6 +60,7 @@ def test_each_operation_and_its_derivative(operation):
     st.sets(st.integers(0, 1)),
     st.integers(0, 1),
 )
+@pytest.mark.slow
 def test_random_programs_whole_and_in_stages(steps, unroll, late):
     def function(*arguments):
         values = list(map(jnp.asarray, arguments))

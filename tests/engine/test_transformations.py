@@ -26,6 +26,7 @@ COARSE = [m.LAPLACE, gj.Quadrature(2), gj.Importance(20, m.KEY)]
 
 
 @pytest.mark.parametrize("method", COARSE, ids=m.name)
+@pytest.mark.slow
 def test_derivatives_are_those_of_the_value(method):
     def value(params):
         return gj.log_marginal(SLOPES, params, RAGGED, method)

@@ -40,6 +40,7 @@ def test_cond_and_jax_scipy_stats():
     assert_same(gj.Model(row, m.normal_effects, np.zeros(1)), m.POISSON)
 
 
+@pytest.mark.slow
 def test_a_bernoulli_probability_that_rounds_to_one():
     def row(params, b, row):
         return stats.bernoulli.logpmf(row["y"], jax.nn.sigmoid(params[0] + params[1] * row["x"] + b[0]))

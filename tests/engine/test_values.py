@@ -67,6 +67,7 @@ def test_linear_gaussian_value_gradient_and_hessian(q):
         assert gj.log_marginal(model, params, data, gj.Quadrature(3)) == approx(float(found[0]), rel=1e-12)
 
 
+@pytest.mark.slow
 def test_gamma_frailty_tends_to_the_negative_multinomial():
     shape, rate = m.frailty_posterior(m.PARAMS)
     y, prior = m.ROWS["y"], m.PARAMS[2]

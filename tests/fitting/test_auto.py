@@ -87,6 +87,7 @@ def test_a_far_higher_mode_replaces_the_first_one_found():
     assert fit.modes[-1, 0] + fit.params["mean"] == pytest.approx(12, abs=0.5)
 
 
+@pytest.mark.slow
 def test_many_effects_use_sampling():
     # Eight independent effects, so the exact answer is that of eight times as many subjects with one each.
     rng = np.random.default_rng(0)
@@ -105,6 +106,7 @@ def test_many_effects_use_sampling():
     assert np.abs((c.flat(fit.params) - c.flat(exact.params)) / c.flat(exact.standard_errors)).max() < 0.04
 
 
+@pytest.mark.slow
 def test_many_gaussian_effects_stay_with_laplace():
     y = 2 * np.random.default_rng(0).normal(size=(20, 12))
     model = gj.Model(lambda _, b, y: norm.logpdf(y, b).sum(), c.normal_effects, np.zeros(12))

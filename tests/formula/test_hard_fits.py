@@ -83,6 +83,7 @@ def test_separation_of_the_reference_level_moves_every_contrast():
     assert (fit.coef["x"], fit.coef_se["x"]) == pytest.approx((rest.coef["x"], rest.coef_se["x"]), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_ordinal_separation_between_middle_levels():
     wine = example("wine").assign(rating=lambda f: np.where(f.temp == "warm", 3, 1) + f.rating % 2)
     with pytest.warns(gj.FitWarning, match=r"no finite estimate of temp\[T.warm\], 2\|3, 3\|4\."):

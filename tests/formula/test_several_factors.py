@@ -17,6 +17,7 @@ def crossed(seed=0, rows=240):
     return pd.DataFrame({"s": s, "i": i, "x": x, "w": rng.uniform(0.5, 2, rows), "y": rng.normal(y)})
 
 
+@pytest.mark.slow
 def test_the_order_of_terms_rows_and_labels_does_not_matter():
     frame = crossed()
     one = gj.glmm("y ~ x + (1 + x | s) + (1 + x || i)", frame)

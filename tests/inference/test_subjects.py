@@ -24,6 +24,7 @@ def test_sandwich_errors_match_glmmtmb():
     assert_allclose(fits.sleep_by_hand().sandwich_errors["beta"], [6.6323603, 1.5022411], rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_without_effects_each_row_is_a_subject():
     """sqrt(diag(sandwich(glm(cbind(incidence, size - incidence) ~ period, binomial, cbpp))))"""
     assert_allclose(errors(fits.cbpp_without_herds()), [0.27502607, 0.39922596, 0.50811290, 0.42637376], rtol=1e-5)
