@@ -1,26 +1,38 @@
 """Rows sorted by subject, as a pytree, and minibatches of them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field, fields, replace
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax
 import numpy as np
 
 from glmm_jax.engine.factors import Factors, coarsest_factor
-from glmm_jax.engine.labels import LabelTable
+from glmm_jax.engine.labels import LabelTable, seeds
+from glmm_jax.engine.stores import SizeClasses, Split, Store
 
 Array = jax.Array | np.ndarray  # NumPy only while data are being built or cut on the host
-SizeClasses = tuple[tuple[int, int], ...]
 
 
-@jax.tree_util.register_dataclass
+class _Rows:
+    """A field that may be given a `Store`, and reads as the sorted rows all the same."""
+
+    def __set__(self, data: Any, rows: Any) -> None:
+        vars(data)["store"] = rows
+
+    def __get__(self, data: Any, owner: type) -> Any:
+        if data is None:
+            raise AttributeError("rows")  # to a dataclass, this means that there is no default
+        return data.store if data.is_plain else data.store.whole()
+
+
+@jax.tree_util.register_pytree_with_keys_class
 @dataclass(frozen=True, eq=False, repr=False)
 class GroupedData:
     """What `group` returns. Pass it to jitted functions as an argument, like any pytree.
 
     Attributes:
-        rows: the rows, each subject's together and in their original order.
+        rows: the rows, each subject's together and in their original order. Streamed or split rows are read anew.
         subjects: the table of subjects in the order of `labels`, or None.
         weights: each subject's weight in the total log likelihood.
         counts: each subject's number of rows.
@@ -29,7 +41,7 @@ class GroupedData:
     With several grouping factors a subject is a connected component: rows that are linked by sharing levels.
     """
 
-    rows: Any
+    rows: Any = _Rows()
     subjects: Any
     weights: Array
     counts: Array
@@ -46,6 +58,68 @@ class GroupedData:
     factors: Factors | None = field(default=None, metadata={"static": True})
     level_tables: tuple[tuple[str, LabelTable], ...] = field(default=(), metadata={"static": True})
     row_table: LabelTable | None = field(default=None, metadata={"static": True})  # pandas' index, unless 0, 1, 2, ...
+
+    if TYPE_CHECKING:
+        store: ClassVar[Any]  # the rows as they are held: a pytree of arrays, or a `Store`
+
+    @classmethod
+    def of_subjects(
+        cls, labels: np.ndarray, counts: np.ndarray, weights: Any, subjects: Any, rows: Any, positions: np.ndarray
+    ) -> "GroupedData":
+        """From sorted labels and rows. The weights' type is the working precision."""
+        return cls(
+            rows=rows,
+            subjects=subjects,
+            weights=weights,
+            counts=counts,
+            starts=(np.cumsum(counts) - counts).astype(np.int32),
+            positions=positions,
+            seeds=seeds(labels),
+            label_index=np.arange(len(labels), dtype=np.int32),
+            by_size=np.argsort(-counts, kind="stable").astype(np.int32),
+            size_classes=size_classes(counts),
+            has_empty_subjects=bool(counts.min() == 0),
+            label_table=LabelTable(labels),
+            dtype=weights.dtype,
+        )
+
+    def tree_flatten(self) -> tuple[list[Any], tuple[Any, ...]]:
+        held = {**vars(self), "rows": self.store}
+        return [held[name] for name in _ARRAYS], tuple(held[name] for name in _STATIC)
+
+    def tree_flatten_with_keys(self) -> tuple[list[Any], tuple[Any, ...]]:
+        arrays, static = self.tree_flatten()
+        return list(zip(map(jax.tree_util.GetAttrKey, _ARRAYS), arrays, strict=True)), static
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple[Any, ...], arrays: Any) -> "GroupedData":
+        return cls(*arrays, *static)
+
+    def changed(self, **changes: Any) -> "GroupedData":
+        """As `dataclasses.replace`, which would load streamed or split rows."""
+        return replace(self, **{"rows": self.store, **changes})
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the rows are sorted arrays, neither streamed nor split."""
+        return not isinstance(self.store, Store)
+
+    @property
+    def streamed(self) -> bool:
+        """Whether `fit` reads the rows anew for each evaluation."""
+        return not self.is_plain and self.store.streamed
+
+    @property
+    def split(self) -> Split | None:
+        return None if self.is_plain else self.store.split
+
+    @property
+    def spans_processes(self) -> bool:
+        return self.split is not None and self.split.mesh.is_multi_process
+
+    def read(self, index: Any) -> Any:
+        """Some of `rows`, without loading the rest."""
+        return take(self.store, index) if self.is_plain else self.store.read(index)
 
     @property
     def labels(self) -> Any:
@@ -70,15 +144,15 @@ class GroupedData:
 
     def unlabelled(self) -> "GroupedData":
         """For compiled code, which other labels should not make compile again."""
-        return replace(self, label_table=None, factors=None, level_tables=(), row_table=None)
+        return self.changed(label_table=None, factors=None, level_tables=(), row_table=None)
 
     def relabelled(self, labels: Any) -> "GroupedData":
         """For data that were grouped by positions in `labels`, which is laid out like `self.labels`."""
         if self.factors is None:
-            return replace(self, label_table=LabelTable(labels))
+            return self.changed(label_table=LabelTable(labels))
         coarsest = labels[coarsest_factor(self.factors.codes)]
         tables = tuple((name, LabelTable(labels[name])) for name, _ in self.level_tables)
-        return replace(self, label_table=LabelTable(coarsest[self.subject_labels]), level_tables=tables)
+        return self.changed(label_table=LabelTable(coarsest[self.subject_labels]), level_tables=tables)
 
     @property
     def n_subjects(self) -> int:
@@ -100,6 +174,8 @@ class GroupedData:
         """
         if self.factors is not None:
             raise ValueError("Minibatches need one grouping factor: these data were grouped by a dict of factors.")
+        if self.spans_processes:
+            raise ValueError("Minibatches need all the rows, and these are split among several processes.")
         if not isinstance(size, int | np.integer) or size < 1:
             raise ValueError(f"size must be a positive whole number of subjects, not {size!r}.")
         return self._batches(min(size, self.n_subjects), np.random.default_rng(np.asarray(jax.random.key_data(key))))
@@ -115,7 +191,7 @@ class GroupedData:
         starts = np.cumsum(room) - room
         slot = np.repeat(np.arange(size), room)
         offset = np.arange(len(slot)) - starts[slot]
-        last_row = len(jax.tree.leaves(host.rows)[0]) - 1
+        last_row = len(host.positions) - 1
         for subjects in chosen:
             rows = np.minimum(host.starts[subjects][slot] + offset, last_row)
             order = np.argsort(subjects)
@@ -123,7 +199,7 @@ class GroupedData:
             yield to_device(
                 replace(
                     self,
-                    rows=take(host.rows, rows),
+                    rows=host.read(rows),
                     positions=take(host.positions, rows),
                     subjects=take(host.subjects, kept),
                     weights=weights[kept].astype(self.dtype),
@@ -137,6 +213,9 @@ class GroupedData:
             )
 
 
+_ARRAYS, _STATIC = ([f.name for f in fields(GroupedData) if bool(f.metadata) == static] for static in (False, True))
+
+
 def take(tree: Any, index: Any) -> Any:
     """Entries of every leaf along its first axis."""
     return jax.tree.map(lambda leaf: leaf.take(index, axis=0, mode="clip"), tree)
@@ -148,6 +227,11 @@ def size_classes(counts: np.ndarray) -> SizeClasses:
 
 
 def to_device(data: GroupedData) -> GroupedData:
-    """Move to the default device at full precision, whatever mode JAX is in and even inside a trace."""
+    """Move to the default device at full precision, whatever mode JAX is in and even inside a trace.
+
+    Streamed data stay on the host.
+    """
+    if data.streamed:
+        return data
     with jax.enable_x64(True), jax.ensure_compile_time_eval():
         return jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Array) else jax.device_put(leaf), data)

@@ -8,14 +8,26 @@ import numpy as np
 from jax.tree_util import keystr
 
 from glmm_jax.engine import labels as labelling
-from glmm_jax.engine.data import GroupedData, size_classes, take, to_device
+from glmm_jax.engine.data import GroupedData, take, to_device
 from glmm_jax.engine.factors import Codes, Factors, check_distinct, coarsest_factor, components
+from glmm_jax.engine.splitting import check_devices, split_among
 from glmm_jax.engine.status import name_subjects
+from glmm_jax.engine.stores import Store, is_mapped, working_type
 
 MAX_ROWS = 2**31 - 2**24  # row numbers are 32-bit
+_RESIDENT_SHARE = 0.2  # of a device's memory; a fit adds a padded copy of the rows, what it derives from them, and work
 
 
-def group(rows: Any, by: Any, *, subjects: Any = None, weights: Any = None, dtype: Any = np.float64) -> GroupedData:
+def group(
+    rows: Any,
+    by: Any,
+    *,
+    subjects: Any = None,
+    weights: Any = None,
+    dtype: Any = np.float64,
+    devices: Any = None,
+    stream: bool | None = None,
+) -> GroupedData:
     """Sort rows by subject. Groups may have any sizes, and rows any order; within a subject it is kept.
 
     Args:
@@ -27,7 +39,23 @@ def group(rows: Any, by: Any, *, subjects: Any = None, weights: Any = None, dtyp
             here may have no rows.
         weights: how many times each subject counts: a series or dict keyed by label, or an array in sorted label order.
         dtype: `float64`, or `float32` to work in single precision. Integers stay integers.
+        devices: JAX devices to split the subjects among, such as `jax.devices()`. If they belong to several processes,
+            each process makes this call with its own subjects only, and gets data that stand for those of all.
+        stream: whether `fit` reads the rows tile by tile for each evaluation, and keeps none on the device. By default
+            it does for memory-mapped arrays, which are not copied and must not change, and for rows too large to keep.
     """
+    if devices is None:
+        return to_device(_on_host(rows, by, subjects, weights, dtype, stream, [None]))
+    devices = check_devices(devices)
+    local = [device for device in devices if device.process_index == jax.process_index()]
+    return split_among(devices, lambda: _on_host(rows, by, subjects, weights, dtype, stream, local))
+
+
+def _on_host(
+    rows: Any, by: Any, subjects: Any, weights: Any, dtype: Any, stream: bool | None, devices: list[Any]
+) -> GroupedData:
+    if not isinstance(stream, bool | np.bool_ | None):
+        raise TypeError(f"stream must be True, False or None, not {stream!r}.")
     dtype = np.dtype(dtype)
     if dtype not in (np.float32, np.float64):
         raise ValueError(f"dtype must be float64 or float32, not {dtype}.")
@@ -40,36 +68,39 @@ def group(rows: Any, by: Any, *, subjects: Any = None, weights: Any = None, dtyp
     else:
         labels, codes = _encode(by, "by")
     row_table = _row_table(rows, by)
-    rows = _columns(rows, "rows", dtype, len(codes), "by has {} labels")
+    rows = _columns(rows, "rows", dtype, len(codes), "by has {} labels", keep_mapped=True)
+    stream = _should_stream(jax.tree.leaves(rows), dtype, devices) if stream is None else stream
     if subjects is not None:
         everyone, subjects = _table(subjects, labels, dtype)
         labels, codes = everyone, labelling.positions(labels, everyone, "subjects")[codes]
-    positions = np.arange(len(codes), dtype=np.int32)
-    if (codes[1:] < codes[:-1]).any():
-        positions = np.argsort(codes, kind="stable").astype(np.int32)
-        rows, level_codes, codes = take((rows, level_codes, codes), positions)
-    else:  # the device may share memory with its input, which the caller can still change
-        rows = jax.tree.map(lambda leaf: leaf.copy(), rows)
+    order = np.argsort(codes, kind="stable").astype(np.int32) if (codes[1:] < codes[:-1]).any() else None
+    if stream:
+        rows = Store(jax.tree.map(lambda x: x if is_mapped(x) else x.copy(), rows), order, None, True, dtype)
+    else:  # a copy, for the device may share memory with its input, which the caller can still change
+        rows = jax.tree.map(lambda x: x.astype(working_type(x.dtype, dtype), copy=order is None), rows)
+        rows = rows if order is None else take(rows, order)
+    positions = np.arange(len(codes), dtype=np.int32) if order is None else order
     counts = np.bincount(codes, minlength=len(labels)).astype(np.int32)
-    data = GroupedData(
-        rows=rows,
-        subjects=subjects,
-        weights=_weights(weights, labels).astype(dtype),
-        counts=counts,
-        starts=(np.cumsum(counts) - counts).astype(np.int32),
-        positions=positions,
-        seeds=labelling.seeds(labels),
-        label_index=np.arange(len(labels), dtype=np.int32),
-        by_size=np.argsort(-counts, kind="stable").astype(np.int32),
-        size_classes=size_classes(counts),
-        has_empty_subjects=bool(counts.min() == 0),
-        label_table=labelling.LabelTable(labels),
-        dtype=dtype,
+    data = GroupedData.of_subjects(labels, counts, _weights(weights, labels).astype(dtype), subjects, rows, positions)
+    if levels:
+        level_codes, codes = take((level_codes, codes), positions)
+    return data.changed(
         factors=Factors(level_codes, jax.tree.map(labelling.seeds, levels), codes) if levels else None,
         level_tables=tuple((name, labelling.LabelTable(levels[name])) for name in sorted(levels)),
         row_table=row_table,
     )
-    return to_device(data)
+
+
+def _should_stream(columns: list[Any], dtype: np.dtype, devices: list[Any]) -> bool:
+    if any(isinstance(column, jax.core.Tracer) for column in columns):
+        return False
+    size = sum(column.size * working_type(column.dtype, dtype).itemsize for column in columns)
+    return any(map(is_mapped, columns)) or size > _RESIDENT_SHARE * sum(map(_memory_of, devices))
+
+
+def _memory_of(device: Any) -> float:
+    """In bytes. A CPU reports no limit."""
+    return ((device or jax.local_devices()[0]).memory_stats() or {}).get("bytes_limit", np.inf)
 
 
 def _row_table(rows: Any, by: Any) -> labelling.LabelTable | None:
@@ -110,12 +141,12 @@ def _is_column(node: Any) -> bool:
     return isinstance(node, list) and (not node or _is_column(node[0]) or np.isscalar(node[0]) or node[0] is None)
 
 
-def _columns(tree: Any, argument: str, dtype: np.dtype, length: int, expected: str) -> Any:
+def _columns(tree: Any, argument: str, dtype: np.dtype, length: int, expected: str, keep_mapped: bool = False) -> Any:
     if hasattr(tree, "columns"):
         tree = {name: tree[name] for name in tree.columns}
 
     def convert(path: Any, leaf: Any) -> Any:
-        column = _numbers(leaf, argument + keystr(path), dtype)
+        column = _numbers(leaf, argument + keystr(path), dtype, keep_mapped)
         if column.shape[:1] != (length,):
             found = f"length {len(column)}" if column.ndim else "no first axis"
             raise ValueError(f"{argument}{keystr(path)} has {found}, but {expected.format(length)}.")
@@ -126,8 +157,8 @@ def _columns(tree: Any, argument: str, dtype: np.dtype, length: int, expected: s
     return jax.tree.map_with_path(convert, tree, is_leaf=_is_column)
 
 
-def _numbers(leaf: Any, name: str, dtype: np.dtype) -> Any:
-    """Floats and integers at full width: JAX would compute on narrow ones in single precision, or overflow."""
+def _numbers(leaf: Any, name: str, dtype: np.dtype, keep_mapped: bool) -> Any:
+    """An array of the working type; or with `keep_mapped`, a memory-mapped one that can be converted to it."""
     if isinstance(leaf, np.ma.MaskedArray):
         leaf = np.ma.filled(leaf.astype(dtype), np.nan)
     array = leaf if isinstance(leaf, jax.core.Tracer) else np.asarray(leaf)
@@ -142,12 +173,12 @@ def _numbers(leaf: Any, name: str, dtype: np.dtype) -> Any:
             raise TypeError(f"{name} is not numeric: {error}. Code it as numbers or leave it out.") from None
     if array.dtype.kind in "Mmc":
         raise TypeError(f"{name} has dtype {array.dtype}. Convert it to real numbers or leave it out.")
-    if array.dtype.kind not in "iu":
-        return array if array.dtype == bool else array.astype(dtype, copy=False)
-    integers = array.astype(f"i{dtype.itemsize}", copy=False)
-    if isinstance(array, np.ndarray) and integers is not array and (integers != array).any():
-        raise ValueError(f"{name} holds integers too large for {integers.dtype}. Convert it to floats.")
-    return integers
+    wanted = working_type(array.dtype, dtype)
+    if wanted.kind == "i" and isinstance(array, np.ndarray) and not np.can_cast(array.dtype, wanted):
+        limits = np.iinfo(wanted)
+        if int(array.min(initial=0)) < limits.min or int(array.max(initial=0)) > limits.max:
+            raise ValueError(f"{name} holds integers too large for {wanted}. Convert it to floats.")
+    return array if keep_mapped and is_mapped(array) else array.astype(wanted, copy=False)
 
 
 def _keys(column: Any, argument: str) -> np.ndarray | None:

@@ -14,7 +14,9 @@ from glmm_jax.engine.integrand import Integrand, Parts
 from glmm_jax.engine.kernel import Peak, find_peak, integrate_peak
 from glmm_jax.engine.loops import sealed
 from glmm_jax.engine.points import Points
+from glmm_jax.engine.precision import full_products
 from glmm_jax.engine.reduction import SAVED
+from glmm_jax.engine.shards import on_each_device
 from glmm_jax.engine.tiling import Placement, Tile, cut, mode_places
 from glmm_jax.engine.tracing import MAX_UNROLLED
 
@@ -27,6 +29,8 @@ def sweep(problem: Problem, data: GroupedData, start: Any, finish: Finish) -> An
 
     With several factors, a dict by factor holds arrays with nodes first, and comes back with levels first.
     """
+    if data.split is not None:
+        return on_each_device(lambda *own: (None, sweep(*own, finish)), problem, data, start)[1]
 
     def run(piece: Piece) -> Any:
         load = _loader(problem, piece, data, start)
@@ -37,11 +41,14 @@ def sweep(problem: Problem, data: GroupedData, start: Any, finish: Finish) -> An
 
         return jax.lax.map(_checkpointed(sealed(one_tile, piece.inputs, data.rows)), _placements(piece))
 
-    return _by_subject(problem, data, [run(piece) for piece in problem.pieces])
+    with full_products(data.dtype):
+        return _by_subject(problem, data, [run(piece) for piece in problem.pieces])
 
 
 def total(problem: Problem, data: GroupedData, start: Any, points: Points | None) -> Any:
     """The weighted sum of the log likelihoods, and each subject's status. Subjects of weight zero do not count."""
+    if data.split is not None:
+        return on_each_device(lambda common, *own: total(common[0], *own, common[1]), (problem, points), data, start)
 
     def run(piece: Piece) -> Any:
         load = _loader(problem, piece, data, start)
@@ -62,7 +69,8 @@ def total(problem: Problem, data: GroupedData, start: Any, points: Points | None
         body = sealed(one_tile, piece.inputs, data.rows)
         return jax.lax.map(body if small else _checkpointed(body), _placements(piece))
 
-    totals, status = zip(*map(run, problem.pieces), strict=True)
+    with full_products(data.dtype):
+        totals, status = zip(*map(run, problem.pieces), strict=True)
     return sum(part.sum() for part in totals), _by_subject(problem, data, status)
 
 

@@ -1,70 +1,34 @@
-"""The log likelihood and its gradient as a function of θ, computed in batches of tiles on every core."""
+"""The log likelihood and its gradient as a function of θ, computed in batches of tiles on every core or device."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
-from glmm_jax.engine import tiling
 from glmm_jax.engine.binding import Piece, bind, call_scalar
-from glmm_jax.engine.data import GroupedData, take
-from glmm_jax.engine.factors import Order
+from glmm_jax.engine.data import GroupedData
 from glmm_jax.engine.mode_search import MAX_STEPS
 from glmm_jax.engine.model import Model
 from glmm_jax.engine.points import any_count
+from glmm_jax.engine.precision import full_products
+from glmm_jax.engine.processes import from_each_process
 from glmm_jax.engine.program import Traced
 from glmm_jax.engine.rules import Rule, count_points, points_for
-from glmm_jax.engine.status import has_value
+from glmm_jax.engine.shards import outline, parts
 from glmm_jax.engine.tracing import trace
-from glmm_jax.fitting.batch_kernel import Batch, Outcome, evaluate_batch, precompute
+from glmm_jax.fitting import batches
+from glmm_jax.fitting.batch_kernel import Outcome, evaluate_batch
+from glmm_jax.fitting.batches import Work, send
 from glmm_jax.fitting.parameters import Parameters
+from glmm_jax.fitting.point import Point
 
-_TILES_PER_BATCH = 8  # enough that dispatch, which holds Python's lock, is a small part of a call
 _MAX_SCORED = 100  # parameters; beyond it, per-subject scores cost more than they save
 _MAX_SCORED_INTERMEDIATES = 4096
+_FEEDERS = 3  # threads for each accelerator, and so the streamed batches that it holds at once
 _seen_programs: set[int] = set()
-
-
-class _Work(NamedTuple):
-    piece: Piece
-    batch: Batch
-    live: np.ndarray  # the slots that hold a subject
-    subjects: np.ndarray  # their positions in the data
-    weights: np.ndarray
-    places: Any  # where each mode stands among all; -1 for padding
-
-
-@dataclass(frozen=True)
-class Point:
-    """The objective at one θ under one rule. `value` includes the prior, and is -inf if any subject failed."""
-
-    theta: np.ndarray
-    rule: Rule
-    value: float
-    gradient: np.ndarray
-    log_prior: float
-    _outcomes: list[Outcome]
-    _work: list[_Work]
-
-    def per_subject(self, name: str) -> Any:
-        """A field of `Outcome`, in the order of the labels."""
-        fields = [getattr(out, name) for out in self._outcomes]
-        if isinstance(fields[0], dict):
-            return {k: _in_order([x[k] for x in fields], [work.places[k] for work in self._work]) for k in fields[0]}
-        return _in_order(fields, [np.where(work.live, work.batch.tiles.subject, -1) for work in self._work])
-
-    @cached_property
-    def score_products(self) -> np.ndarray | None:
-        """Σ weight · score scoreᵀ, which estimates the information; None where scores were not computed."""
-        if self._outcomes[0].derivative.ndim == 1:
-            return None
-        scores = (np.asarray(out.derivative).reshape(-1, len(self.theta)) for out in self._outcomes)
-        return np.sum([(s.T * work.weights.ravel()) @ s for s, work in zip(scores, self._work, strict=True)], axis=0)
 
 
 class Objective:
@@ -76,21 +40,24 @@ class Objective:
         self.model, self.data, self.evaluations = model.reparameterised(parameters.to_params), data, 0
         self.on_evaluation: Callable[[Point], None] = lambda point: None
         theta = parameters.start.astype(data.dtype)
-        self.problem = bind(self.model, theta, data)
+        with full_products(data.dtype):
+            self.problem = bind(self.model, theta, outline(data))
         self.prior = None if log_prior is None else _trace_prior(log_prior, parameters, theta)
-        host = jax.tree.map(np.asarray, data)
-        self.weights: np.ndarray = host.weights
+        self.weights: np.ndarray = np.asarray(data.weights)
         self.n_subjects = int(np.count_nonzero(self.weights))
         # What the sample size is to the likelihood's shape: the levels of the largest factor.
         self.n_groups = max(map(len, data.factors.subject.values())) if data.factors else self.n_subjects
         self._n_rows = max(data.n_rows, self.n_subjects)
-        on_cpu = jax.default_backend() == "cpu"
-        self._workers = usable_cores() if on_cpu else 1
+        own = parts(data)
+        self._workers = usable_cores() if batches.on_cpu() else _FEEDERS * len(own)
         self._pool = ThreadPoolExecutor(self._workers)
+        self._settings: dict[tuple[Rule, int], dict[Any, Any]] = {}
         shared = max(sum(t.size(t.varying) for t in piece.integrand.terms) for piece in self.problem.pieces)
         self._with_scores = 0 < len(theta) <= _MAX_SCORED and 0 < shared <= _MAX_SCORED_INTERMEDIATES
-        jobs = [job for piece in self.problem.pieces for job in self._divide(piece, on_cpu)]
-        self._work: list[_Work] = self._map("data", lambda job: _load(host, self.problem.order, *job), jobs)
+        share = -(-self._workers // len(own))
+        by_part = [[job for piece in self.problem.pieces for job in batches.divide(piece, x, share)] for x in own]
+        jobs = [job for turn in zip(*by_part, strict=True) for job in turn]  # so that every device has work at once
+        self._work: list[Work] = self._map("data", lambda job: batches.prepare(self.problem.order, *job), jobs)
 
     def __enter__(self) -> "Objective":
         return self
@@ -116,8 +83,8 @@ class Objective:
 
     def batch_sizes(self) -> list[tuple[Piece, int]]:
         """Each piece with the tiles in one call of its compiled code; nothing if a call cannot take several θ."""
-        pieces = {work.piece.block: (work.piece, len(work.live)) for work in self._work}
-        return list(pieces.values()) if self._with_scores else []
+        pieces = {work.piece.block: (work.piece, len(work.weights)) for work in self._work}
+        return list(pieces.values()) if self._with_scores and self.data.split is None else []
 
     def __call__(self, theta: np.ndarray, near: Point, rule: Rule | None = None) -> Point:
         return next(self.many([theta], near, rule))
@@ -125,6 +92,7 @@ class Objective:
     def many(self, thetas: Sequence[np.ndarray], near: Point, rule: Rule | None = None) -> Iterator[Point]:
         """Several points: together on small data, so that every core has work, and one at a time on large."""
         starts, at_once = [out.mode for out in near._outcomes], max(4 * self._workers // len(self._work), 1)
+        at_once = 1 if self.data.spans_processes else at_once  # their numbers of cores may differ
         for first in range(0, len(thetas), at_once):
             requests = [(theta, starts) for theta in thetas[first : first + at_once]]
             yield from self._evaluate(requests, rule or near.rule, MAX_STEPS)
@@ -148,84 +116,66 @@ class Objective:
         return self._evaluate([(theta, by_batch(start)) for start in modes], rule, max_steps)
 
     def _evaluate(self, requests: list[tuple[np.ndarray, list[Any]]], rule: Rule, max_steps: int) -> list[Point]:
-        points = points_for(rule, self.problem.order, self.model.coordinates.size, self.data.dtype)
-        points = points and jax.device_put(any_count(points))
-        settings = self.problem.default_start, points, np.int32(max_steps)
+        settings, n = self._settings_for(rule, max_steps), len(self._work)
+        thetas, outcomes = np.array([theta for theta, _ in requests]), list[Outcome]()
 
-        def run(job: tuple[_Work, np.ndarray, Any]) -> tuple[Outcome, float, np.ndarray]:
-            (piece, batch, _, _, weights, _), theta, start = job
-            theta, start = theta.astype(self.data.dtype), jax.tree.map(np.asarray, start)
-            theta = np.tile(theta, (len(weights), 1)) if self._with_scores else theta
-            out = evaluate_batch(piece.integrand, self._with_scores, theta, piece.inputs, batch, start, *settings)
-            values, derivative = np.asarray(out.log_likelihood, np.float64), np.asarray(out.derivative, np.float64)
+        def run(job: tuple[Work, np.ndarray, Any]) -> tuple[Outcome, Any]:
+            work, theta, start = job
+            piece, batch, theta = work.piece, work.load(), theta.astype(self.data.dtype)
+            theta = np.tile(theta, (len(work.weights), 1)) if self._with_scores else theta
+            theta, start = send((theta, jax.tree.map(np.asarray, start) if batches.on_cpu() else start), work.device)
+            out = evaluate_batch(
+                piece.integrand, self._with_scores, theta, piece.inputs, batch, start, *settings[work.device]
+            )
+            totals = batches.totals(out, work, batch)
+            # Waiting for a streamed batch frees its memory before this thread loads the next.
+            return jax.device_get(out) if self.data.streamed else out, totals
+
+        def own_totals() -> tuple[np.ndarray, np.ndarray]:
+            jobs = [(w, theta, x) for theta, starts in requests for w, x in zip(self._work, starts, strict=True)]
+            found, totals = zip(*self._map(jax.tree.structure(list(settings.values())), run, jobs), strict=True)
+            outcomes.extend(found)
             with np.errstate(all="ignore"):
-                gradient = np.einsum("gt,gtp->p", weights, derivative) if self._with_scores else derivative
-                failed = not (has_value(np.asarray(out.status)) | (weights == 0)).all()
-                return out, -np.inf if failed else float((weights * values).sum()), gradient
+                return thetas, np.reshape([np.asarray(x) for x in totals], (len(requests), n, -1)).sum(1)
 
-        jobs = [
-            (work, theta, start) for theta, starts in requests for work, start in zip(self._work, starts, strict=True)
-        ]
-        results, n = self._map(jax.tree.structure(points), run, jobs), len(self._work)
-        return [self._point(theta, rule, results[k * n : (k + 1) * n]) for k, (theta, _) in enumerate(requests)]
+        # Every process adds the same numbers in the same order, and so takes the same decisions.
+        asked, totals = zip(*from_each_process(own_totals, self.data.spans_processes), strict=True)
+        if not all(x.shape == thetas.shape and np.allclose(x, asked[0], 1e-9, 1e-12, True) for x in asked[1:]):
+            raise ValueError("The processes are at different parameters. Give each the same model, start and options.")
+        with np.errstate(all="ignore"):
+            total = np.sum(totals, axis=0)
+        return [self._point(theta, rule, total[k], outcomes[k * n : (k + 1) * n]) for k, theta in enumerate(thetas)]
 
-    def _point(self, theta: np.ndarray, rule: Rule, results: list[tuple[Outcome, float, np.ndarray]]) -> Point:
-        outcomes, values, gradients = zip(*results, strict=True)
+    def _settings_for(self, rule: Rule, max_steps: int) -> dict[Any, Any]:
+        """The last arguments of `evaluate_batch`, on each device."""
+        if (rule, max_steps) not in self._settings:
+            points = points_for(rule, self.problem.order, self.model.coordinates.size, self.data.dtype)
+            settings = self.problem.default_start, points and any_count(points), np.int32(max_steps)
+            devices = {work.device for work in self._work}
+            self._settings[rule, max_steps] = {device: jax.device_put(settings, device) for device in devices}
+        return self._settings[rule, max_steps]
+
+    def _point(self, theta: np.ndarray, rule: Rule, total: np.ndarray, outcomes: list[Outcome]) -> Point:
         log_prior, slope = evaluate_prior(self.prior, theta.astype(self.data.dtype)) if self.prior else (0.0, 0.0)
         with np.errstate(all="ignore"):
-            value, gradient = sum(values) + float(log_prior), np.sum(gradients, axis=0) + np.asarray(slope)
-            usable = np.isfinite(value) and np.isfinite(gradient @ gradient)
-        point = Point(theta, rule, value if usable else -np.inf, gradient, float(log_prior), list(outcomes), self._work)
+            value, gradient = float(total[0]) + float(log_prior), total[1:] + np.asarray(slope)
+            value = value if np.isfinite(value) and np.isfinite(gradient @ gradient) else -np.inf
+        point = Point(theta, rule, value, gradient, float(log_prior), outcomes, self._work, self.data.spans_processes)
         self.evaluations += 1
         self.on_evaluation(point)
         return point
-
-    def _divide(self, piece: Piece, on_cpu: bool) -> list[tuple[Piece, np.ndarray, int]]:
-        """Batches of about equal work, in a number that the workers can share evenly."""
-        n_tiles, rows = piece.block.n_tiles, piece.block.shape[0] * piece.block.shape[-1]
-        size = _TILES_PER_BATCH if on_cpu and rows < 8 * tiling.rows_per_tile() else 1
-        size *= 4 if on_cpu and 4 * rows <= tiling.rows_per_tile() else 1  # room for other responses' tiles
-        count = min(-(-n_tiles // (size * self._workers)) * self._workers, n_tiles)
-        return [(piece, tiles, size) for tiles in np.array_split(np.arange(n_tiles), count)]
 
     def _map(self, program: Any, function: Callable[[Any], Any], jobs: list[Any]) -> list[Any]:
         """Run jobs on the workers. The first job of new code runs alone, so that it is not compiled on them all."""
 
         def in_worker(job: Any) -> Any:
-            with jax.enable_x64(True):  # the mode is local to each thread
+            with jax.enable_x64(True), full_products(self.data.dtype):  # both are local to each thread
                 return function(job)
 
         key = hash((program, *((piece.integrand, piece.block.shape) for piece in self.problem.pieces)))
-        first = [function(job) for job in jobs[: key not in _seen_programs or len(jobs) == 1]]
+        first = [in_worker(job) for job in jobs[: key not in _seen_programs or len(jobs) == 1]]
         _seen_programs.add(key)
         return [*first, *self._pool.map(in_worker, jobs[len(first) :])]
-
-
-def _load(host: GroupedData, order: Order | None, piece: Piece, numbers: np.ndarray, size: int) -> _Work:
-    """Cut some tiles from the data, padded to `size` tiles, and put what they need on the device."""
-    piece = replace(piece, integrand=_first_seen(piece.integrand))
-    placements = [take(piece.block.placements, number) for number in np.resize(numbers, size)]
-    tiles, rows = jax.tree.map(lambda *x: np.stack(x), *(tiling.cut(host, piece.block.width, p) for p in placements))
-    live = tiles.live & (np.arange(size) < len(numbers))[:, None]
-    weights = np.where(live, host.weights[tiles.subject], 0)
-    fixed = precompute(piece.integrand, piece.inputs, tiles, take(host.rows, rows), take(host.subjects, tiles.subject))
-    places = tiling.mode_places(tiles, order and order.names)
-    places = jax.tree.map(lambda at: np.where(live[:, :1], at, -1), places)
-    batch = jax.device_put(Batch(np.int32(len(numbers)), tiles, fixed, weights))
-    return _Work(piece, batch, live, tiles.subject[live], weights, places)
-
-
-def _in_order(parts: list[Any], places: list[np.ndarray]) -> np.ndarray:
-    joined = np.concatenate([np.asarray(part)[at >= 0] for part, at in zip(parts, places, strict=True)])
-    ordered = np.empty_like(joined)
-    ordered[np.concatenate([at[at >= 0] for at in places])] = joined
-    return ordered
-
-
-@lru_cache(maxsize=64)
-def _first_seen(code: Any) -> Any:
-    """The equal object that compiled code is filed under, which spares each call a comparison by content."""
-    return code
 
 
 def _trace_prior(log_prior: Callable[[Any], Any], parameters: Parameters, theta: np.ndarray) -> Traced:

@@ -1,0 +1,112 @@
+"""Batches of tiles: cut from the data, kept on their device or read anew each time, and summed."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from glmm_jax.engine import tiling
+from glmm_jax.engine.bijections import namespace
+from glmm_jax.engine.binding import Piece
+from glmm_jax.engine.data import take
+from glmm_jax.engine.factors import Order
+from glmm_jax.engine.shards import Part
+from glmm_jax.engine.status import has_value
+from glmm_jax.fitting.batch_kernel import Batch, Outcome, precompute
+
+_TILES_PER_BATCH = 8  # enough that dispatch, which holds Python's lock, is a small part of a call
+
+
+class Work(NamedTuple):
+    """A batch. All but `load` is small: it grows with the subjects and not with their rows."""
+
+    piece: Piece
+    device: Any  # None for the default one
+    load: Callable[[], Batch]
+    subjects: np.ndarray  # each slot's position in the data; -1 for padding
+    weights: np.ndarray
+    places: Any  # where each mode stands among all; -1 for padding
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def send(tree: Any, device: Any) -> Any:
+    """Ready for a compiled call on `device`. The default CPU takes NumPy's arrays faster than it does a transfer."""
+    return tree if device is None and on_cpu() else jax.device_put(tree, device)
+
+
+def divide(piece: Piece, part: Part, workers: int) -> list[tuple[Piece, Part, np.ndarray, int]]:
+    """Arguments of `prepare`: batches of about equal work, in a number that the workers can share evenly."""
+    n_tiles, rows = piece.block.n_tiles, piece.block.shape[0] * piece.block.shape[-1]
+    size = _TILES_PER_BATCH if on_cpu() and rows < 8 * tiling.rows_per_tile() else 1
+    size *= 4 if on_cpu() and 4 * rows <= tiling.rows_per_tile() else 1  # room for other responses' tiles
+    count = min(-(-n_tiles // (size * workers)) * workers, n_tiles)
+    piece = replace(piece, integrand=_first_seen(piece.integrand), inputs=send(piece.inputs, part.device))
+    return [(piece, part, tiles, size) for tiles in np.array_split(np.arange(n_tiles), count)]
+
+
+def prepare(order: Order | None, piece: Piece, part: Part, numbers: np.ndarray, size: int) -> Work:
+    """The tiles `numbers`, padded to `size` tiles. Unless the data are streamed, they go to the device now."""
+    data, device = part.data, part.device
+
+    def cut() -> tuple[tiling.Tile, np.ndarray]:
+        cuts = [tiling.cut(data, piece.block.width, take(piece.block.placements, number)) for number in numbers]
+        return jax.tree.map(lambda *x: np.stack(x), *(cuts[k % len(cuts)] for k in range(size)))
+
+    def load(tiles: tiling.Tile, rows: np.ndarray) -> Batch:
+        given = send((tiles, data.read(rows), take(data.subjects, tiles.subject)), device)
+        fixed = precompute(piece.integrand, piece.inputs, *given)
+        return jax.device_put(Batch(np.int32(len(numbers)), given[0], fixed, weights), device)
+
+    tiles, rows = cut()
+    live = tiles.live & (np.arange(size) < len(numbers))[:, None]
+    subjects, weights = np.where(live, part.members[tiles.subject], -1), np.where(live, data.weights[tiles.subject], 0)
+    places = subjects
+    if order is not None:
+        places = jax.tree.map(lambda at: np.where(live[:, :1], at, -1), tiling.mode_places(tiles, order.names))
+    kept = None if data.streamed else load(tiles, rows)
+    return Work(piece, device, lambda: kept or load(*cut()), subjects, weights, places)
+
+
+def totals(out: Outcome, work: Work, batch: Batch) -> Any:
+    """The weighted log likelihood, then its gradient. An accelerator keeps them, so that nothing waits for it here."""
+    numbers = out.log_likelihood, out.status, out.derivative
+    if not on_cpu():
+        return _totals_on_device(*numbers, batch.weights)
+    with np.errstate(all="ignore"):
+        return _totals(*map(np.asarray, numbers), work.weights)
+
+
+def _totals(values: Any, status: Any, derivative: Any, weights: Any) -> Any:
+    """In double precision, whatever that of the terms."""
+    xp = namespace(values)
+    values, derivative, weights = map(partial(xp.asarray, dtype=np.float64), (values, derivative, weights))
+    gradient = derivative if derivative.ndim == 1 else xp.einsum("gt,gtp->p", weights, derivative)
+    value = xp.where((has_value(status) | (weights == 0)).all(), (weights * values).sum(), -np.inf)
+    return xp.concatenate([value[None], gradient])
+
+
+def score_products(out: Outcome, work: Work) -> Any:
+    """Σ weight · score scoreᵀ, computed where the scores are."""
+    if on_cpu() or isinstance(out.derivative, np.ndarray):
+        return _products(np.asarray(out.derivative), work.weights)
+    return _products_on_device(out.derivative, work.load().weights)
+
+
+def _products(scores: Any, weights: Any) -> Any:
+    scores = namespace(scores).asarray(scores, np.float64).reshape(weights.size, -1)
+    return (scores.T * weights.ravel()) @ scores
+
+
+_totals_on_device, _products_on_device = jax.jit(_totals), jax.jit(_products)
+
+
+@lru_cache(maxsize=64)
+def _first_seen(code: Any) -> Any:
+    """The equal object that compiled code is filed under, which spares each call a comparison by content."""
+    return code
