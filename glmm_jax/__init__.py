@@ -15,6 +15,7 @@ from glmm_jax.engine.proposals import Gaussian, Mixture, Proposal, StudentT
 from glmm_jax.engine.rules import Importance, Laplace, Quadrature
 from glmm_jax.engine.status import IntegrationWarning, Status
 from glmm_jax.fitting.auto import Auto
+from glmm_jax.fitting.resuming import Interrupted
 from glmm_jax.formula.errors import DataError, FormulaError
 from glmm_jax.inference.archive import LoadError
 from glmm_jax.inference.comparison import compare
@@ -57,6 +58,7 @@ __all__ = [
     "Importance",
     "Integral",
     "IntegrationWarning",
+    "Interrupted",
     "Laplace",
     "LoadError",
     "ManyFits",

@@ -42,6 +42,8 @@ def _exchange(message: bytes) -> list[bytes]:
 def _gather(message: bytes, size: int) -> list[bytes]:
     from jax.experimental.multihost_utils import process_allgather
 
-    with jax.ensure_compile_time_eval():
+    try:
         gathered: Any = process_allgather(np.frombuffer(message.ljust(size), np.uint8))
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        raise RuntimeError(f"Lost contact with another process of this job: {error}") from None
     return [row.tobytes() for row in gathered]

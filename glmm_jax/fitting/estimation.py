@@ -22,6 +22,7 @@ from glmm_jax.fitting.objective import Objective, Point
 from glmm_jax.fitting.other_modes import search_again
 from glmm_jax.fitting.parameters import Parameters
 from glmm_jax.fitting.progress import Progress
+from glmm_jax.fitting.resuming import Trail
 from glmm_jax.fitting.with_optax import OptaxAscent
 
 MAX_DENSE = 1000  # parameters
@@ -74,12 +75,16 @@ def estimate(
     log_prior: Callable[[Any], Any] | None = None,
     optimizer: Any = None,
     max_steps: int = 2000,
+    resume: Any = None,
     progress: bool | None = None,
 ) -> Estimate:
     with jax.enable_x64(True):
         check_arguments(model, data)
         parameters = Parameters(params, constraints, fixed, data.dtype)
-    return estimate_with(model, parameters, data, Settings(method, log_prior, optimizer, max_steps), progress)
+    with Trail(parameters, resume) as trail:
+        return estimate_with(
+            model, parameters, data, Settings(method, log_prior, optimizer, max_steps), progress, trail=trail
+        )
 
 
 def check_settings(model: Model, data: GroupedData, settings: Settings) -> None:
@@ -96,15 +101,21 @@ def check_settings(model: Model, data: GroupedData, settings: Settings) -> None:
 
 
 def estimate_with(
-    model: Model, parameters: Parameters, data: GroupedData, settings: Settings, progress: bool | None = False
+    model: Model,
+    parameters: Parameters,
+    data: GroupedData,
+    settings: Settings,
+    progress: bool | None = False,
+    trail: Trail | None = None,
 ) -> Estimate:
     check_settings(model, data, settings)
     method, optimizer, max_steps = settings.method, settings.optimizer, settings.max_steps
     with jax.enable_x64(True):
         climb = ascend if optimizer is None else OptaxAscent(optimizer, parameters)
         with Progress(progress) as bar, Objective(model, parameters, data, settings.log_prior) as objective:
-            objective.on_evaluation = bar
-            return replace(_Estimation(objective, parameters, method, climb, max_steps).run(), settings=settings)
+            trail = trail or Trail(parameters)
+            objective.on_evaluation = lambda point: (trail(point), bar(point))[1]
+            return replace(_Estimation(objective, parameters, method, climb, max_steps, trail).run(), settings=settings)
 
 
 class _Estimation:
@@ -115,20 +126,22 @@ class _Estimation:
         method: Rule | Auto,
         climb: Callable[..., tuple[Point, int]],
         max_steps: int,
+        trail: Trail,
     ) -> None:
         self.objective, self.parameters, self.climb, self.steps_left = objective, parameters, climb, max_steps
         if isinstance(method, Auto) and objective.data.crossed:
             method = Laplace()
         self.ladder = Ladder(method, objective) if isinstance(method, Auto) else None
         data, size = objective.data, len(parameters.start)
+        start, self.resumes_near_maximum = trail.start
 
         rule = Ladder.first_rule if isinstance(method, Auto) else method
-        (self.point,) = objective.from_modes(parameters.start, rule, [None])
+        (self.point,) = objective.from_modes(start, rule, [None])
         if not np.isfinite(self.point.value):
             cause = self._explain_failure(self.point)
             raise ValueError(f"The likelihood cannot be computed at the starting parameters.\n{cause}")
-        if not parameters.start.all():  # some libraries' gradients are wrong at a logit of exactly zero
-            nudged = objective(parameters.start + 1e-30 * np.sqrt(np.arange(2, size + 2)), self.point)
+        if not start.all():  # some libraries' gradients are wrong at a logit of exactly zero
+            nudged = objective(start + 1e-30 * np.sqrt(np.arange(2, size + 2)), self.point)
             self.point = nudged if np.isfinite(nudged.value) else self.point
         self.metric = (first_metric if size <= MAX_DENSE else Metric)(self.point, objective)
         # Standard errors are measured where the ascent stops, and vary less with θ the more subjects there are.
@@ -143,7 +156,7 @@ class _Estimation:
 
     def run(self) -> Estimate:
         if self.ladder is not None:
-            self._ascend(0.1)
+            self._ascend(np.inf if self.resumes_near_maximum else 0.1)
             self._climb_ladder()
         searches = 0 if self.objective.model.concave else 3
         for round_ in range(_MAX_ROUNDS):

@@ -47,6 +47,7 @@ def glmm(
     weights: None = None,
     functions: Functions | None = None,
     max_steps: int = 2000,
+    resume: Any = None,
     progress: bool | None = None,
 ) -> FormulaFit:
     """Fit a mixed model written as in lme4, such as `y ~ x + (1 + x | g)` or `y ~ x + (1 | a/b) + (1 | c)`.
@@ -69,14 +70,14 @@ def glmm(
         group_weights: the column with the number of times that each group counts.
         weights: always an error, which explains the four above.
         functions: more functions that the formulas may call, by name.
-        max_steps, progress: as in `fit`.
+        max_steps, resume, progress: as in `fit`.
     """
     columns = {"trials": trials, "frequency": frequency, "precision": precision, "group_weights": group_weights}
     check_options(method, hurdle, reml, weights)
     design, family = read_design(
         formula, frame, get_family(family, link), zero_inflation, hurdle, dispersion, columns, functions
     )
-    fit = fit_design(design, read_outcome(design, family), method, bool(reml), max_steps, progress)
+    fit = fit_design(design, read_outcome(design, family), method, bool(reml), max_steps, progress, resume)
     for problem in report.problems(fit):
         warnings.warn(problem, FitWarning, stacklevel=2)
     return fit
@@ -132,19 +133,27 @@ def choose_method(design: Design, linear: bool, method: Rule | Auto, reml: bool)
 
 
 def fit_design(
-    design: Design, outcome: Outcome, method: Rule | Auto, reml: bool, max_steps: int, progress: bool | None
+    design: Design,
+    outcome: Outcome,
+    method: Rule | Auto,
+    reml: bool,
+    max_steps: int,
+    progress: bool | None,
+    resume: Any = None,
 ) -> FormulaFit:
     submodels, shape = start_submodels(design, outcome, build_submodels(design, outcome))
     method, exact = choose_method(design, is_linear(outcome.family, submodels), method, reml)
     model, data = build_model(outcome.family, submodels), build_data(design, outcome, submodels)
     log_prior = restriction(submodels, data) if reml else None
 
-    def fit_from(start: Any) -> FormulaFit:
+    def fit_from(start: Any, resume: Any = None) -> FormulaFit:
         start = jax.tree.map(lambda x: x + 1e-30, start)  # a start with exact zeros would be evaluated twice
-        found = estimate(model, start, data, method, log_prior=log_prior, max_steps=max_steps, progress=progress)
+        found = estimate(
+            model, start, data, method, log_prior=log_prior, max_steps=max_steps, resume=resume, progress=progress
+        )
         return FormulaFit(model, data, found, design, outcome, submodels, reml, exact)
 
-    fit = fit_from(start_params(submodels, shape))
+    fit = fit_from(start_params(submodels, shape), resume)
     for start in restarts(submodels, shape, [c.effects for c in fit.quantities.components if c.singular]):
         other = fit_from(start)
         if other.converged and other.log_likelihood > fit.log_likelihood + 1e-5:

@@ -17,6 +17,7 @@ from glmm_jax.engine.status import describe
 from glmm_jax.fitting.auto import Auto
 from glmm_jax.fitting.estimation import Estimate, estimate
 from glmm_jax.fitting.plateaus import Flatness
+from glmm_jax.fitting.resuming import Checkpoint
 from glmm_jax.inference import (
     archive,
     comparison,
@@ -78,6 +79,11 @@ class Fit:
     @property
     def parameter_names(self) -> list[str]:
         return self.entries.names
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        """What `resume=` reads."""
+        return Checkpoint.at(self.estimate.parameters, self.estimate.theta, self.estimate.decrement < 1)
 
     @cached_property
     def standard_errors(self) -> Any:
@@ -279,6 +285,7 @@ def fit(
     log_prior: Callable[[Any], Any] | None = None,
     optimizer: Any = None,
     max_steps: int = 2000,
+    resume: Any = None,
     progress: bool | None = None,
     sampler: Sampler | None = None,
 ) -> Fit:
@@ -294,6 +301,7 @@ def fit(
         log_prior: `f(params)`, added to the objective on the user's scale, without a Jacobian.
         optimizer: an optax optimiser to use in place of the built-in quasi-Newton method.
         max_steps: the most optimiser steps.
+        resume: an `Interrupted`, which Ctrl-C raises, or an earlier fit: its free parameters replace the start.
         progress: whether to show a progress bar; by default, on long fits in a terminal or notebook.
         sampler: a `Sampler`, for simulation, residuals and the bootstrap.
 
@@ -301,7 +309,8 @@ def fit(
     also given as a `FitWarning`.
     """
     options = {"constraints": constraints, "fixed": fixed, "log_prior": log_prior, "optimizer": optimizer}
-    result = Fit(model, data, estimate(model, params, data, method, max_steps=max_steps, progress=progress, **options))
+    found = estimate(model, params, data, method, max_steps=max_steps, resume=resume, progress=progress, **options)
+    result = Fit(model, data, found)
     result.sampler = sampler
     for note in result.notes:
         warnings.warn(note, FitWarning, stacklevel=2)

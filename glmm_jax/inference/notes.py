@@ -34,7 +34,7 @@ def on_estimate(estimate: Estimate, data: GroupedData) -> list[str]:
     if not estimate.converged:
         notes.append(
             f"The fit did not converge (Newton decrement {estimate.decrement:.2g}), so its estimates and standard "
-            "errors are unreliable. Try another start or more max_steps, and check that the likelihood is smooth."
+            "errors are unreliable. Go on with resume= or try another start, and check that the likelihood is smooth."
         )
     if estimate.stopped_short:
         notes.append(

@@ -99,8 +99,7 @@ def _whitener(covariance: np.ndarray) -> tuple[np.ndarray, int]:
 def _values_without(fit: "Fit", data: GroupedData, estimate: Estimate, subject: int) -> Any:
     weights = np.array(data.weights)
     weights[subject] = 0
-    with jax.enable_x64(True):
-        fewer = replace(data, weights=jax.device_put(weights))
+    fewer = data.changed(weights=weights)
     settings = replace(estimate.settings, log_prior=fit._log_prior_on(fewer))
     with reopened(fit.model, fewer, replace(estimate, settings=settings)) as (objective, start):
         found = highest(objective, fit.entries, start, start.theta) if np.isfinite(start.value) else None

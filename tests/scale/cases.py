@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import glmm_jax as gj
 
 PARAMS = {"beta": np.array([0.2, -0.4]), "age": np.array(0.3), "log_sd": np.array(-0.3)}
-SAMPLING = gj.Importance(64, jax.random.key(3))
+SAMPLING = gj.Importance(64)
 
 
 def log_likelihood(params, b, row, subject):
