@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from glmm_jax.engine.status import Status
+from glmm_jax.formula.design import Design
+from glmm_jax.formula.outcome import Outcome
 from glmm_jax.formula.quantities import Quantity, State
 from glmm_jax.inference import notes
 from glmm_jax.inference.intervals import normal_quantile
@@ -69,7 +71,7 @@ def problems(fit: "FormulaFit") -> list[str]:
             "predictors foretell the response without error, so the likelihood keeps rising as the estimate grows. "
             "The other estimates are those at that limit. Merge levels or remove the term to avoid it."
         )
-    elif fit.quantities.components and all(_groups_at_ends(fit, rows) for rows in (slice(1000), slice(None))):
+    elif fit.quantities.components and groups_at_ends(fit.design, fit.outcome):
         found.append(
             "In every group the response stays at one end of its range, so nothing in the data bounds the variance "
             "between groups. Its estimate, and the size of the coefficients, cannot be trusted."
@@ -78,12 +80,15 @@ def problems(fit: "FormulaFit") -> list[str]:
     return found + notes.on_estimate(fit.estimate, fit.data)
 
 
-def _groups_at_ends(fit: "FormulaFit", rows: slice) -> bool:
+def groups_at_ends(design: Design, outcome: Outcome) -> bool:
     """Judged on the factor with the fewest levels: one binary observation is always at an end."""
-    outcome, factor = fit.outcome, min(fit.design.groups.values(), key=lambda factor: len(factor.levels))
-    ends = outcome.family.ends(outcome.y[rows], None if outcome.trials is None else outcome.trials[rows])
-    off_lower, off_upper = (np.bincount(factor.codes[rows], ~end) for end in ends)
-    return not (off_lower * off_upper).any()
+    factor = min(design.groups.values(), key=lambda factor: len(factor.levels))
+    for rows in slice(1000), slice(None):
+        ends = outcome.family.ends(outcome.y[rows], None if outcome.trials is None else outcome.trials[rows])
+        off_lower, off_upper = (np.bincount(factor.codes[rows], ~end) for end in ends)
+        if off_lower @ off_upper:
+            return False
+    return True
 
 
 def summarise(fit: "FormulaFit") -> Summary:

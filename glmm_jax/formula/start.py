@@ -1,11 +1,12 @@
 """Starting values, by least squares on the family's rough linear predictor."""
 
+import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from glmm_jax.families import Family
+from glmm_jax.families import Family, Inputs
 from glmm_jax.formula.design import Design
 from glmm_jax.formula.errors import DataError
 from glmm_jax.formula.outcome import Outcome
@@ -17,22 +18,40 @@ _SHRUNK = (("binomial", "logit"), ("poisson", "log"), ("negative_binomial", "log
 _SAMPLE_ROWS = 8192
 
 
+class Guess(NamedTuple):
+    rough: Inputs
+    origin: np.ndarray  # of the mean
+    levels: dict[str, np.ndarray]  # for each other role, the origins of a predictor that is 0 and 1 in every row
+
+
+def first_guesses(outcomes: list[Outcome], submodels: dict[str, Submodel]) -> list[Guess]:
+    """The part of a start that several responses with the same submodels can compute together."""
+    family, trials, mean = outcomes[0].family, outcomes[0].trials, submodels["mean"]
+    roughs = [family.start(outcome.y, trials) for outcome in outcomes]
+    if family.absorbs_intercept and mean.offset is not None:
+        shift = mean.offset.mean()
+        roughs = [r._replace(eta=r.eta + shift, shape=r.shape + shift * np.eye(len(r.shape))[0]) for r in roughs]
+    etas = np.array([rough.eta for rough in roughs])
+    if _bounded(family):  # towards the edge of a link's domain only relative errors are comparable
+        origins = np.array([_regress(mean, eta, 1 / (eta**2 + 1e-4 * np.median(eta**2))) for eta in etas])
+    else:
+        origins = _regress(mean, etas)
+    if mean.separation is None and mean.basis.constant and (family.name, family.link.name) in _SHRUNK:
+        origins = _unshrink(mean, origins, outcomes)
+    constants = np.broadcast_to([[0.0], [1.0]], (2, etas.shape[1]))
+    levels = {role: _regress(submodel, constants) for role, submodel in submodels.items() if role != "mean"}
+    return [Guess(rough, origin, levels) for rough, origin in zip(roughs, origins, strict=True)]
+
+
 def start_submodels(
-    design: Design, outcome: Outcome, submodels: dict[str, Submodel]
+    design: Design, outcome: Outcome, submodels: dict[str, Submodel], guess: Guess | None = None
 ) -> tuple[dict[str, Submodel], np.ndarray]:
     """The submodels with their origins and units, and the start of the family's shape parameters."""
-    family, mean = outcome.family, submodels["mean"]
-    rough = family.start(outcome.y, outcome.trials)
+    family, mean, bounded = outcome.family, submodels["mean"], _bounded(outcome.family)
+    rough, origin, levels = guess or first_guesses([outcome], submodels)[0]
     eta, shape = rough.eta, np.array(rough.shape, float)
-    if family.absorbs_intercept and mean.offset is not None:
-        shape[0], eta = shape[0] + mean.offset.mean(), eta + mean.offset.mean()
-    bounded = np.isfinite(family.domain).any() or family.link.name.startswith("inverse")
-    # Towards the edge of a link's domain only relative errors are comparable.
-    origin = _regress(mean, eta, 1 / (eta**2 + 1e-4 * np.median(eta**2)) if bounded else None)
     if bounded:
         origin = _inside_domain(mean, origin, eta, family)
-    if mean.separation is None and mean.basis.constant and (family.name, family.link.name) in _SHRUNK:
-        origin = _unshrink(mean, origin, outcome)
     unit, log_dispersion = 1.0, rough.log_dispersion
     if family.link.name in _POWER_LINKS or not family.support.discrete:
         residuals = eta - _predict(mean, origin)
@@ -56,30 +75,37 @@ def start_submodels(
     started = {"mean": replace(mean, origin=origin, unit=unit)}
     for role, level in (("zero_inflation", rough.zero_logit), ("dispersion", log_dispersion)):
         if role in submodels:
-            started[role] = replace(submodels[role], origin=_regress(submodels[role], np.full(len(eta), level)))
+            at_zero, at_one = levels[role]
+            started[role] = replace(submodels[role], origin=at_zero + level * (at_one - at_zero))
     return started, shape
 
 
-def _unshrink(mean: Submodel, origin: np.ndarray, outcome: Outcome) -> np.ndarray:
+def _bounded(family: Family) -> bool:
+    return any(map(math.isfinite, family.domain)) or family.link.name.startswith("inverse")
+
+
+def _unshrink(mean: Submodel, origins: np.ndarray, outcomes: list[Outcome]) -> np.ndarray:
     """Least squares on smoothed counts gives slopes that are too small. Take scoring steps on a sample of the rows."""
+    outcome = outcomes[0]
     n_rows, logit = len(outcome.y), outcome.family.takes_trials
     rows: Any = slice(None)
     if n_rows > _SAMPLE_ROWS:
         rows = np.sort(np.random.default_rng(0).integers(n_rows, size=_SAMPLE_ROWS))
-    x, y = mean.basis.dense(rows), outcome.y[rows]
+    x, y = mean.basis.dense(rows), np.array([each.y[rows] for each in outcomes])
     offset = 0.0 if mean.offset is None else mean.offset[rows]
     trials = 1.0 if outcome.trials is None else outcome.trials[rows]
     for _ in range(3):
-        odds = np.exp(np.clip(x @ origin + offset, -50, 50))
+        odds = np.exp(np.clip(origins @ x.T + offset, -50, 50))
         fitted = trials * odds / (1 + odds) if logit else odds
         variance = fitted / (1 + odds) if logit else fitted
         damping = 1 / (1 + variance)  # the effects' variance keeps large counts from ruling the fit
-        step = np.linalg.solve((x.T * (variance * damping)) @ x + np.eye(len(origin)), (damping * (y - fitted)) @ x)
-        origin = origin + step / max(np.abs(x @ step).max() / 2, 1)
+        curvatures = (x.T * (variance * damping)[:, None]) @ x + np.eye(x.shape[1])
+        steps = np.linalg.solve(curvatures, ((damping * (y - fitted)) @ x)[..., None])[..., 0]
+        origins = origins + steps / np.maximum(np.abs(steps @ x.T).max(1, keepdims=True) / 2, 1)
     if not mean.effects:
-        return origin
+        return origins
     # From the population's curve to a typical group's, for effects of variance about a half.
-    return 1.08 * origin if logit else origin - 0.25 * np.eye(1, len(origin))[0]
+    return 1.08 * origins if logit else origins - 0.25 * np.eye(1, x.shape[1])
 
 
 def _variance_shares(design: Design, residuals: np.ndarray) -> tuple[dict[str, float], float]:
@@ -111,16 +137,17 @@ def _predict(submodel: Submodel, coefficients: np.ndarray) -> np.ndarray:
 
 
 def _regress(submodel: Submodel, eta: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
+    """`eta` may hold several responses, on its first axis."""
     basis: Basis = submodel.basis
     rows = _informative(submodel)
-    x, target = basis.columns[rows], (eta if submodel.offset is None else eta - submodel.offset)[rows]
+    x, target = basis.columns[rows], (eta if submodel.offset is None else eta - submodel.offset)[..., rows].T
     w = np.ones(len(x)) if weights is None else weights[rows]
     weighted = x.T if weights is None else x.T * w
     gram, moments = weighted @ x, weighted @ target
     if basis.constant:
         sums = w @ x
-        gram, moments = np.block([[w.sum(), sums], [sums[:, None], gram]]), np.append(w @ target, moments)
-    return np.linalg.lstsq(gram, moments)[0] if basis.size else moments
+        gram, moments = np.block([[w.sum(), sums], [sums[:, None], gram]]), np.concatenate([[w @ target], moments])
+    return (np.linalg.lstsq(gram, moments)[0] if basis.size else moments).T
 
 
 def _inside_domain(mean: Submodel, origin: np.ndarray, eta: np.ndarray, family: Family) -> np.ndarray:
