@@ -19,9 +19,8 @@ from glmm_jax.formula.evaluation import Functions
 from glmm_jax.formula.frames import read_table
 from glmm_jax.formula.glmm import check_options, read_design
 from glmm_jax.formula.outcome import read_outcome
-from glmm_jax.formula.refits import Started, fit_responses, start
+from glmm_jax.formula.refits import Observed, fit_responses
 from glmm_jax.formula.response import Response
-from glmm_jax.formula.submodels import Submodel, whitened_predictors
 from glmm_jax.formula.terms import parse_formula
 from glmm_jax.formula.weights import named_weights
 from glmm_jax.inference.columns import ResponseColumns
@@ -153,8 +152,8 @@ def glmm_many(
         return read_design(f"{name} {formula}", shared.assign(**{name: y}), *options)
 
     design, full_family = read(np.zeros(len(shared)))
-    started = map(partial(_started, design, full_family, whitened_predictors(design), read), source, source.labels)
-    records = fit_responses(design, started, method, bool(reml), max_steps)
+    observed = map(partial(_observed, design, full_family, read), source, source.labels)
+    records = fit_responses(design, observed, method, bool(reml), max_steps)
     parsed = parse_formula(formula)
     facts: dict[str, Any] = columns | {"family": (full_family.name, full_family.link.name), "reml": reml}
     facts |= {"zero_inflation": zero_inflation, "dispersion": dispersion, "offsets": set(parsed.offsets)}
@@ -166,9 +165,7 @@ def glmm_many(
     return fits
 
 
-def _started(
-    design: Design, family: Family, common: dict[str, Submodel], read: Any, y: np.ndarray, label: Any
-) -> Started | Record:
+def _observed(design: Design, family: Family, read: Any, y: np.ndarray, label: Any) -> Observed | Record:
     try:
         own = design
         if np.isnan(y[design.positions]).any():  # it loses rows, and so has a design of its own
@@ -177,7 +174,7 @@ def _started(
                 lost = [name for name in _columns(design) if name not in columns]
                 return Record("failed", f"Without its missing rows, the response has no estimate of {', '.join(lost)}.")
         response = Response(str(label), "numeric", y[own.positions])
-        return start(own, read_outcome(replace(own, response=response), family), common if own is design else None)
+        return Observed(own, read_outcome(replace(own, response=response), family))
     except DataError as error:
         return Record("invalid", str(error))
 

@@ -11,7 +11,6 @@ import numpy as np
 
 from glmm_jax.engine.rules import Laplace
 from glmm_jax.fitting.objective import Objective
-from glmm_jax.formula.result import FormulaFit
 from glmm_jax.formula.satterthwaite import Satterthwaite
 
 
@@ -19,15 +18,22 @@ class SharedSatterthwaite(Satterthwaite):
     """`objective` gives the common model's, on a response that β = 0 fits exactly. Its θ is `shift + scales · θ`."""
 
     def __init__(
-        self, fit: FormulaFit, shift: np.ndarray, scales: np.ndarray, objective: Callable[[], Objective]
+        self,
+        theta: np.ndarray,
+        covariance: np.ndarray,
+        place: np.ndarray,
+        transform: np.ndarray,
+        shift: np.ndarray,
+        scales: np.ndarray,
+        objective: Callable[[], Objective],
     ) -> None:
-        mean, place, covariance = fit.submodels["mean"], fit.quantities.places["mean"], fit.entries.theta_covariance
-        self._transform, self._of_theta = mean.unit * mean.basis.transform, covariance
+        """`transform` takes the entries `place` of θ to the user's coefficients."""
+        self._transform, self._of_theta = transform, covariance
         self._embedding, rest = np.eye(len(shift))[place], np.delete(np.arange(len(shift)), place)
         cross = covariance[place][:, rest]  # XᵀV⁻¹X is the information's block for β
         self._working = covariance[place][:, place] - cross @ np.linalg.lstsq(covariance[rest][:, rest], cross.T)[0]
         self.covariance = self._transform @ self._working @ self._transform.T
-        self._centre, self._scales, self._objective = shift + scales * fit.estimate.theta, scales, objective
+        self._centre, self._scales, self._objective = shift + scales * theta, scales, objective
         self._centre[place] = 0
 
     def _second_differences(self, steps: np.ndarray) -> np.ndarray:

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cache, partial
 from itertools import chain
-from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -23,66 +22,49 @@ from glmm_jax.fitting.parameters import Parameters
 from glmm_jax.fitting.stack import Task
 from glmm_jax.formula import report
 from glmm_jax.formula.design import Design
-from glmm_jax.formula.errors import FormulaError
 from glmm_jax.formula.glmm import choose_method, fit_design
 from glmm_jax.formula.many_satterthwaite import SharedSatterthwaite
+from glmm_jax.formula.many_starts import Observed, Started, start_all, unless_constant
 from glmm_jax.formula.model import build_data, build_model, is_linear, restarts, start_params
 from glmm_jax.formula.outcome import Outcome
 from glmm_jax.formula.quantities import State
+from glmm_jax.formula.regular import regular_records
 from glmm_jax.formula.reml import restriction
 from glmm_jax.formula.result import FormulaFit
-from glmm_jax.formula.start import start_submodels
-from glmm_jax.formula.submodels import Submodel, build_submodels, completed, whitened_predictors
+from glmm_jax.formula.submodels import Submodel, completed, whitened_predictors
 from glmm_jax.inference.records import Record, record_of
 
 _FAR = 200.0  # a separated row's predictor is at least about this far out
 _FAST_LINKS = ("log", "logit", "probit", "cloglog")  # which are at their limits there
 
 
-class Started(NamedTuple):
-    design: Design
-    outcome: Outcome
-    submodels: dict[str, Submodel]
-    shape: np.ndarray
-
-
-def start(design: Design, outcome: Outcome, common: dict[str, Submodel] | None) -> Started | Record:
-    """A response that is ready to fit, or the record of one that is hopeless."""
-    if any(end.all() for end in outcome.family.ends(outcome.y, outcome.trials)):
-        return Record("constant", "The response is at one end of its range in every row, so nothing can be estimated.")
-    try:
-        return Started(design, outcome, *start_submodels(design, outcome, build_submodels(design, outcome, common)))
-    except FormulaError:
-        raise
-    except ValueError as error:
-        return Record("failed" if np.ptp(outcome.y) else "constant", str(error))
-
-
 def fit_responses(
-    design: Design, responses: Iterable[Started | Record], method: Rule | Auto, reml: bool, max_steps: int
+    design: Design, responses: Iterable[Observed | Record], method: Rule | Auto, reml: bool, max_steps: int
 ) -> Iterator[Record]:
-    responses = iter(responses)
+    responses = map(unless_constant, responses)
     for first in responses:
         if isinstance(first, Record):
             yield first
             continue
         with jax.enable_x64(True):
-            refitter = _Refitter(design, first, method, reml, max_steps)
+            refitter = _Refitter(design, first.outcome, method, reml, max_steps)
         yield from in_chunks(refitter, chain([first], responses), refitter.batcher.chunk_size)
 
 
 class _Refitter:
-    def __init__(self, design: Design, example: Started, method: Rule | Auto, reml: bool, max_steps: int) -> None:
+    def __init__(self, design: Design, example: Outcome, method: Rule | Auto, reml: bool, max_steps: int) -> None:
         self._design, self._reml, self._max_steps = design, reml, max_steps
-        family, trials = example.outcome.family, design.weights.get("trials", example.outcome.trials)
-        self._common = completed(whitened_predictors(design), family)
+        family, trials = example.family, design.weights.get("trials", example.trials)
+        self._whitened = whitened_predictors(design)
+        self._common = completed(self._whitened, family)
         self._linear, offset = is_linear(family, self._common), self._common["mean"].offset
         y = np.zeros(len(design.index)) if offset is None else offset  # what a linear model fits at β = 0
         blank = Outcome(family, np.exp(y) if family.name == "lognormal" else y, trials)
         self._method, self._exact = choose_method(design, self._linear, method, reml)
         self._model, self._data = build_model(family, self._common), build_data(design, blank, self._common)
         self._order = np.asarray(self._data.positions)
-        self._parameters = parameters = _parameters(self._common, example.shape)
+        shape = np.array(family.start(example.y, example.trials).shape, float)
+        self._parameters = parameters = _parameters(self._common, shape)
         self._places = jax.tree.map(
             lambda x: x.astype(int), parameters.to_params(np.arange(len(parameters.start) + 0.0))
         )
@@ -93,11 +75,14 @@ class _Refitter:
         self.batcher = Batcher(self._model, parameters, self._data, settings, runaway)
         self._objective = cache(partial(Objective, self._model, parameters, self._data, None))
 
-    def __call__(self, chunk: list[Started | Record]) -> list[Record]:
-        tasks = {k: task for k, item in enumerate(chunk) if isinstance(item, Started) and (task := self._task(item))}
+    def __call__(self, observed: list[Observed | Record]) -> list[Record]:
+        chunk = start_all(self._design, self._whitened, observed)
+        started = {k: item for k, item in enumerate(chunk) if isinstance(item, Started)}
+        tasks = {k: task for k, item in started.items() if (task := self._task(item))}
         found = dict(zip(tasks, self.batcher(list(tasks.values())), strict=True))
+        quick = regular_records({k: (started[k], e) for k, e in found.items() if e}, self._full_fit)
         return [
-            item if isinstance(item, Record) else self._finish(item, tasks.get(k), found.get(k))
+            item if isinstance(item, Record) else self._finish(item, tasks.get(k), found.get(k), quick.get(k))
             for k, item in enumerate(chunk)
         ]
 
@@ -138,29 +123,37 @@ class _Refitter:
         origin = submodel.basis.transform @ submodel.origin + _FAR / nearest * separation.direction
         return np.linalg.solve(transform, origin), np.linalg.solve(transform, columns)
 
-    def _finish(self, item: Started, task: Task | None, found: Estimate | None) -> Record:
-        try:
-            fit = self._fit(item, found)
-        except ValueError as error:
-            return Record("failed", str(error))
-        if not self._linear or fit.estimate.covariance is None:
-            return _record(fit)
+    def _finish(self, item: Started, task: Task | None, estimate: Estimate | None, record: Record | None) -> Record:
+        submodels = item.submodels
+        if record is None or estimate is None:
+            try:
+                fit = self._fit(item, estimate)
+            except ValueError as error:
+                return Record("failed", str(error))
+            record, estimate, submodels = _record(fit), fit.estimate, fit.submodels
+        if not self._linear or estimate.covariance is None:
+            return record
         if task is None:  # it has rows of its own
-            return _record(fit)._replace(satterthwaite=lambda: fit.satterthwaite)
-        shared = SharedSatterthwaite(fit, task.shift, task.matrix.diagonal().copy(), self._objective)
-        return _record(fit)._replace(satterthwaite=lambda: shared)
+            return record._replace(satterthwaite=lambda: fit.satterthwaite)
+        coefficients = self._places["mean"], submodels["mean"].unit * submodels["mean"].basis.transform
+        common = task.shift, task.matrix.diagonal().copy(), self._objective
+        shared = partial(SharedSatterthwaite, estimate.theta, estimate.covariance, *coefficients, *common)
+        return record._replace(satterthwaite=shared)
 
     def _fit(self, item: Started, found: Estimate | None) -> FormulaFit:
-        design, outcome, submodels, shape = item
         if found is not None:
-            if len(found.theta) < len(self._parameters.start):
-                found = replace(found, parameters=_parameters(submodels, shape))
-            # Only read for its numbers: the model and data are the common ones.
-            fit = FormulaFit(self._model, self._data, found, design, outcome, submodels, self._reml, self._exact)
+            fit = self._full_fit(item, found)
             singular = [component.effects for component in fit.quantities.components if component.singular]
-            if not singular or not any(restarts(submodels, shape, singular)):
+            if not singular or not any(restarts(item.submodels, item.shape, singular)):
                 return fit
-        return fit_design(design, outcome, self._method, self._reml, self._max_steps, False)
+        return fit_design(item.design, item.outcome, self._method, self._reml, self._max_steps, False)
+
+    def _full_fit(self, item: Started, found: Estimate) -> FormulaFit:
+        """Only to be read for its numbers: the model and data are the common ones."""
+        design, outcome, submodels, shape = item
+        if len(found.theta) < len(self._parameters.start):
+            found = replace(found, parameters=_parameters(submodels, shape))
+        return FormulaFit(self._model, self._data, found, design, outcome, submodels, self._reml, self._exact)
 
 
 def _parameters(submodels: dict[str, Submodel], shape: np.ndarray) -> Parameters:

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 
 from glmm_jax.formula.design import Design, Predictor
-from glmm_jax.formula.refits import Started, fit_responses, start
+from glmm_jax.formula.refits import Observed, fit_responses
 from glmm_jax.formula.result import FormulaFit
 from glmm_jax.formula.rows import fitted_rows
 from glmm_jax.formula.simulation import FormulaResponses
-from glmm_jax.formula.submodels import whitened_predictors
 from glmm_jax.inference.records import Record
 
 MAX_REPEATED_ROWS = 10**7
@@ -34,16 +33,14 @@ def replicates(fit: FormulaFit, n: int, rng: np.random.Generator) -> Iterator[Re
         design, rows = _repeated(design, places), rows.take(places)
         outcome = replace(outcome, trials=rows.columns.get("trials"))
 
-    common = whitened_predictors(design)
-
-    def started(y: np.ndarray) -> Started | Record:
+    def observed(y: np.ndarray) -> Observed | Record:
         if outcome.family.invalid(y, outcome.trials).any():
             return Record("invalid", f"A simulated value was not among the {outcome.family.support.expected}.")
         if outcome.family.absorbs_intercept and len(np.unique(y)) <= fit.outcome.y.max():
             return Record("failed", "A level of the response was never drawn.")
-        return start(design, replace(outcome, y=y), common)
+        return Observed(design, replace(outcome, y=y))
 
-    responses = (started(y) for block in FormulaResponses(fit, rows).draw(n, rng) for y in block)
+    responses = (observed(y) for block in FormulaResponses(fit, rows).draw(n, rng) for y in block)
     return fit_responses(design, responses, settings.method, fit.reml, settings.max_steps)
 
 

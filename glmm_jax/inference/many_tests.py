@@ -1,5 +1,6 @@
 """One hypothesis, tested for every response, with false discovery rates."""
 
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -23,18 +24,40 @@ def false_discovery_rates(p_values: np.ndarray) -> np.ndarray:
 def wald_tests(records: list[Record], entries: Entries, contrast: Any, value: Any, index: pd.Index) -> pd.DataFrame:
     matrix, targets = restrictions(entries, contrast, value)
     used = np.flatnonzero(matrix.any(0))
-    names, matrix = [entries.names[k] for k in used], matrix[:, used]
+    all_names, names, matrix = tuple(entries.names), [entries.names[k] for k in used], matrix[:, used]
     columns = ["estimate", "se", *COLUMNS]
     table = np.full((len(records), len(columns)), np.nan)
-    for row, record in zip(table, records, strict=True):
+    plain = {}
+    for k, record in enumerate(records):
         if record.converged and record.covariance is not None and set(names).issubset(record.names):
-            row[:] = _wald_row(record, [record.names.index(name) for name in names], matrix, targets)
+            if record.satterthwaite is None and record.names == all_names:
+                plain[k] = record
+            else:
+                table[k] = _wald_row(record, names, matrix, targets)
+    if plain:
+        table[list(plain)], settled = _wald_rows(list(plain.values()), used, matrix, targets)
+        for k in compress(plain, ~settled):
+            table[k] = _wald_row(plain[k], names, matrix, targets)
     tests = pd.DataFrame(table, index, columns).assign(fdr=false_discovery_rates(table[:, -1]))
     return tests if len(matrix) == 1 else tests.drop(columns=["estimate", "se"])
 
 
-def _wald_row(record: Record, places: list[int], matrix: np.ndarray, targets: np.ndarray) -> list[float]:
-    covariance, denominator = record.covariance, None
+def _wald_rows(records: list[Record], places: np.ndarray, matrix: np.ndarray, targets: np.ndarray) -> tuple[Any, Any]:
+    """χ² tests all at once, and which of them hold: those whose restrictions are finite and plainly independent."""
+    with np.errstate(all="ignore"):
+        estimates = np.array([record.values for record in records])[:, places] @ matrix.T
+        covariances = matrix @ np.array([record.covariance[places][:, places] for record in records]) @ matrix.T
+        errors = np.sqrt(np.diagonal(covariances, axis1=1, axis2=2))
+        scores, correlations = (estimates - targets) / errors, covariances / errors[:, None] / errors[..., None]
+        finite = np.isfinite(scores).all(1) & np.isfinite(correlations).all((1, 2))
+        sizes, axes = np.linalg.eigh(np.where(finite[:, None, None], correlations, 0))
+        statistic = (np.einsum("ri,rij->rj", scores, axes) ** 2 / sizes).sum(1)
+    columns = estimates[:, 0], errors[:, 0], statistic, len(matrix), np.nan, chdtrc(len(matrix), statistic)
+    return np.stack(np.broadcast_arrays(*columns), 1), sizes[:, 0] > 1e-8
+
+
+def _wald_row(record: Record, names: list[str], matrix: np.ndarray, targets: np.ndarray) -> list[float]:
+    covariance, denominator, places = record.covariance, None, [record.names.index(name) for name in names]
     exact = record.satterthwaite and record.satterthwaite()
     if exact is not None and max(places, default=0) < len(exact.covariance):  # the coefficients come first
         covariance = exact.covariance
