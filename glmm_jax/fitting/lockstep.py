@@ -13,7 +13,7 @@ from glmm_jax.fitting.metrics import inverse_root, units
 from glmm_jax.fitting.stack import Points, Stack
 
 _MAX_STEPS = 40
-_STEP = 1e-5  # of a difference, in standard errors: so short that one side will do
+_STEP = 3e-6  # of a difference, in standard errors: so short that one side will do
 _MAX_ASYMMETRY = 1e-4  # of the measured curvature; more means that the gradient is too noisy for that step
 _FAR = 25.0  # a logarithm at which the limit is reached, while the slope still stands clear of rounding
 _FIRST_LEAP = 3.0

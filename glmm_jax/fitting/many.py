@@ -18,7 +18,7 @@ from glmm_jax.fitting.estimation import Estimate, Settings, check_settings, esti
 from glmm_jax.fitting.lockstep import Lockstep, Runaway
 from glmm_jax.fitting.objective import Objective, usable_cores
 from glmm_jax.fitting.parameters import Parameters
-from glmm_jax.fitting.plateaus import Flatness, largest_plain_errors
+from glmm_jax.fitting.plateaus import Flatness
 from glmm_jax.fitting.replay import Checks
 from glmm_jax.fitting.stack import Layout, Stack, Task
 
@@ -74,22 +74,24 @@ class Batcher:
         return [found.get(k) for k in range(len(tasks))]
 
     def _collect(self, lockstep: Lockstep, checks: Checks, which: np.ndarray) -> dict[int, Estimate]:
-        root, points = lockstep.root(which), lockstep.points
-        plain = (np.linalg.norm(root, axis=2) <= largest_plain_errors(points.theta[which])).all(1)
         if checks.ladders:
-            plain &= np.array([not (checks.ladders[k].stopped_short or checks.ladders[k].failed) for k in which], bool)
-        plain[plain] = checks.have_one_mode(which[plain])
-        which, root, found = which[plain], root[plain], {}
-        weights, steps = lockstep.stack.objective.weights, lockstep.newton(which)
-        for k, step, covariance in zip(which.tolist(), steps, root @ root.swapaxes(1, 2), strict=True):
-            own, rule, decrement = lockstep.stack.free[k], lockstep.rules[k], float(step @ points.gradient[k])
-            held = ~lockstep.free[k][own]
+            which = np.array(
+                [k for k in which if not (checks.ladders[k].stopped_short or checks.ladders[k].failed)], int
+            )
+        which = which[checks.are_peaks(which)]
+        which = which[checks.have_one_mode(which)]
+        points, weights, found = lockstep.points, lockstep.stack.objective.weights, {}
+        root, steps, held = lockstep.root(which), lockstep.newton(which), (lockstep.free != lockstep.stack.free)[which]
+        covariances = root @ root.swapaxes(1, 2) + _FLAT_VARIANCE * held[:, None] * np.eye(held.shape[1])
+        thetas, decrements = points.theta[which] + steps, (steps * points.gradient[which]).sum(1).tolist()
+        for j, k in enumerate(which.tolist()):
+            own, rule, decrement = lockstep.stack.free[k], lockstep.rules[k], decrements[j]
             error = sampling_error(checks.point(k), weights) if isinstance(rule, Importance) else np.nan
             found[k] = Estimate(
                 parameters=self.parameters,
-                theta=(points.theta[k] + step)[own],
-                covariance=covariance[own][:, own] + np.diag(_FLAT_VARIANCE * held),
-                flat=dict.fromkeys(np.flatnonzero(held).tolist(), Flatness.BOUNDARY),
+                theta=thetas[j][own],
+                covariance=covariances[j][own][:, own],
+                flat=dict.fromkeys(held[j][own].nonzero()[0].tolist(), Flatness.BOUNDARY),
                 log_likelihood=float(points.value[k] - points.log_prior[k]) + decrement / 2,
                 log_prior=float(points.log_prior[k]),
                 decrement=decrement,

@@ -1,4 +1,4 @@
-"""Run the checks of a single fit, `Auto`'s ladder and the search for other modes, on every response of a stack.
+"""Run a single fit's checks of its rule, its plateaus and its modes on every response of a stack.
 
 Each check is given an objective that only remembers answers. What the checks ask for is computed together, and they
 are run again.
@@ -13,10 +13,14 @@ import numpy as np
 
 from glmm_jax.engine.rules import Rule
 from glmm_jax.fitting.auto import Auto, Ladder
+from glmm_jax.fitting.information import Information
 from glmm_jax.fitting.lockstep import Lockstep
 from glmm_jax.fitting.objective import Objective
 from glmm_jax.fitting.other_modes import search_again
+from glmm_jax.fitting.plateaus import examine_flat, largest_plain_errors
 from glmm_jax.fitting.stack import Points
+
+_MAX_EXCESS = 20  # over a plain standard error; beyond it, a separate fit might stop short on the plateau
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,25 +40,29 @@ class _Point:
 
 
 class _Unanswered(Exception):
-    """Its argument is the rule that a check is waiting for."""
+    """Its arguments are the rule and the θ's that a check is waiting for."""
 
 
 class _Memory:
-    """Stands in for the `Objective` of one response, at one θ."""
+    """Stands in for the `Objective` of one response."""
 
     def __init__(self, objective: Objective) -> None:
         self._objective = objective
-        self.by_rule: dict[Rule, _Point] = {}
+        self.answers: dict[tuple[Rule, bytes], _Point] = {}
         self.searches: list[tuple[Sequence[np.ndarray], Rule, int]] = []
         self.found: list[list[_Point]] = []
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._objective, name)
 
-    def __call__(self, theta: np.ndarray, near: _Point, rule: Rule) -> _Point:
-        if rule not in self.by_rule:
-            raise _Unanswered(rule)
-        return self.by_rule[rule]
+    def __call__(self, theta: np.ndarray, near: _Point, rule: Rule | None = None) -> _Point:
+        return self.many([theta], near, rule)[0]
+
+    def many(self, thetas: Sequence[np.ndarray], near: _Point, rule: Rule | None = None) -> list[_Point]:
+        try:
+            return [self.answers[rule or near.rule, theta.tobytes()] for theta in thetas]
+        except KeyError:
+            raise _Unanswered(rule or near.rule, thetas) from None
 
     def from_modes(self, theta: np.ndarray, rule: Rule, modes: Sequence[np.ndarray], max_steps: int) -> list[_Point]:
         if self.found:
@@ -94,6 +102,19 @@ class Checks:
                 lockstep.rules[k] = point.rule
         return np.array([after[k] is before[k] for k in before], bool)
 
+    def are_peaks(self, which: np.ndarray) -> np.ndarray:
+        """Whether the likelihood falls away on both sides of each parameter that has a large standard error."""
+        root = self._lockstep.root(which)
+        excess = (np.linalg.norm(root, axis=2) / largest_plain_errors(self._lockstep.points.theta[which])).max(1)
+        peaks, doubtful = excess <= 1, (excess > 1) & (excess < _MAX_EXCESS)
+        points, signs = self._snapshots(which[doubtful]), np.ones(root.shape[1])
+        known = {
+            k: Information(w, signs, self._lockstep.information[k]) for k, w in zip(points, root[doubtful], strict=True)
+        }
+        verdicts = self._run(points, lambda k: examine_flat(self._memories[k], points[k], known[k], signs < 0))
+        peaks[doubtful] = [verdicts[k] == ({}, None) for k in points]
+        return peaks
+
     def have_one_mode(self, which: np.ndarray) -> np.ndarray:
         lockstep, points = self._lockstep, self._snapshots(which)
         if lockstep.stack.objective.model.concave:
@@ -101,10 +122,8 @@ class Checks:
         self._run(points, lambda k: search_again(self._memories[k], points[k]))  # to learn where the searches start
         for k in points:
             memory = self._memories[k]
-            (_, rule, max_steps), starts = (
-                memory.searches[0],
-                [start for modes, *_ in memory.searches for start in modes],
-            )
+            _, rule, max_steps = memory.searches[0]
+            starts = [start for modes, *_ in memory.searches for start in modes]
             own = np.full(len(starts), k)
             found = lockstep.stack(
                 own, lockstep.points.theta[own], rule, jax.tree.map(lambda *x: np.stack(x), *starts), max_steps
@@ -121,17 +140,18 @@ class Checks:
     def _run(self, points: dict[int, Any], check: Any) -> dict[int, Any]:
         lockstep, results = self._lockstep, dict[int, Any]()
         for k in points:
-            self._memories[k].by_rule = {}
+            self._memories[k].answers = {}
         while len(results) < len(points):
-            waiting: dict[Rule, list[int]] = {}
+            waiting: dict[Rule, list[tuple[int, np.ndarray]]] = {}
             for k in [k for k in points if k not in results]:
                 try:
                     results[k] = check(k)
                 except _Unanswered as question:
-                    waiting.setdefault(question.args[0], []).append(k)
-            for rule, members in waiting.items():
-                here = lockstep.points.take(members)
-                answers = lockstep.stack(np.array(members), here.theta, rule, here.subjects.mode)
-                for place, k in enumerate(members):
-                    self._memories[k].by_rule[rule] = _Point(answers, place, rule)
+                    rule, thetas = question.args
+                    waiting.setdefault(rule, []).extend((k, theta) for theta in thetas)
+            for rule, questions in waiting.items():
+                which, thetas = map(np.array, zip(*questions, strict=True))
+                answers = lockstep.stack(which, thetas, rule, lockstep.points.modes(which))
+                for place, (k, theta) in enumerate(questions):
+                    self._memories[k].answers[rule, theta.tobytes()] = _Point(answers, place, rule)
         return results

@@ -1,7 +1,7 @@
 """The log likelihoods of several responses of one design, each at its own θ, by the compiled code of a single fit."""
 
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -55,6 +55,7 @@ class _Cut(NamedTuple):
     rows: np.ndarray
     weights: np.ndarray
     places: Any  # where each mode stands among all; -1 for padding
+    resident: Any  # on the device, the tiles and weights of every call, if all calls have the same
 
 
 class Layout:
@@ -68,7 +69,10 @@ class Layout:
             parts = (tiling.cut(self.data, piece.block.width, placement) for placement in placements)
             tiles, rows = jax.tree.map(lambda *x: np.stack(x), *parts)
             weights = np.where(tiles.live, self.data.weights[tiles.subject], 0)
-            self.cuts.append(_Cut(piece, size, tiles, rows, weights, tiling.mode_places(tiles, order and order.names)))
+            places, cycle = tiling.mode_places(tiles, order and order.names), np.arange(size) % len(rows)
+            resident = None if size % len(rows) else jax.device_put(take((tiles, weights), cycle))
+            piece = replace(piece, inputs=jax.device_put(piece.inputs))
+            self.cuts.append(_Cut(piece, size, tiles, rows, weights, places, resident))
         self._slots = _inverse(*(tiling.mode_places(cut.tiles, None) for cut in self.cuts))
         self._nodes = jax.tree.map(_inverse, *(cut.places for cut in self.cuts))
 
@@ -80,8 +84,8 @@ class Layout:
     def in_order(self, parts: list[Outcome]) -> Outcome:
         """From each cut's slots and nodes, on the second axis, to the order of the labels."""
         out = jax.tree.map(lambda *x: np.concatenate(x, axis=1), *parts)
-        mode, spread = (jax.tree.map(lambda x, at: x[:, at], tree, self._nodes) for tree in (out.mode, out.spread))
-        others = jax.tree.map(lambda x: x[:, self._slots], out._replace(mode=None, spread=None))
+        mode, spread = (jax.tree.map(lambda x, at: x.take(at, 1), tree, self._nodes) for tree in (out.mode, out.spread))
+        others = jax.tree.map(lambda x: x.take(self._slots, 1), out._replace(mode=None, spread=None))
         return others._replace(mode=mode, spread=spread)
 
 
@@ -107,8 +111,8 @@ class Stack:
         """The responses `which`, which may repeat, with their searches started at `modes`."""
         objective, layout, matrix = self.objective, self.layout, self._matrix[which]
         points = points_for(rule, objective.problem.order, objective.model.coordinates.size, objective.data.dtype)
-        points = points and jax.device_put(any_count(points))
-        settings = objective.problem.default_start, points, np.int32(max_steps)
+        points = points and any_count(points)
+        settings = jax.device_put((objective.problem.default_start, points, np.int32(max_steps)))
         common = self._shift[which] + np.einsum("rij,rj->ri", matrix, theta)
         parts = [
             _evaluate(cut, fixed, which, common, modes, settings)
@@ -144,24 +148,21 @@ class Stack:
 
 def _calls(count: int, size: int) -> list[tuple[int, np.ndarray]]:
     """For each call, its number of real units and `size` unit numbers."""
-    return [
-        (min(size, count - first), np.minimum(first + np.arange(size), count - 1)) for first in range(0, count, size)
-    ]
-
-
-def _placed(request: np.ndarray, modes: np.ndarray, places: np.ndarray) -> np.ndarray:
-    return np.where(places[..., None] < 0, np.nan, modes[request[:, None], places])
+    return [(min(size, count - first), (first + np.arange(size)) % count) for first in range(0, count, size)]
 
 
 def _evaluate(cut: _Cut, fixed: Any, which: np.ndarray, theta: np.ndarray, modes: Any, settings: Any) -> Outcome:
     """An outcome with responses on the first axis, and all their slots on the second."""
-    piece, n_tiles, outcomes = cut.piece, len(cut.rows), []
+
+    def placed(x: np.ndarray, places: np.ndarray) -> np.ndarray:
+        return np.where(places[..., None] < 0, np.nan, x.take(places, 1)).reshape(-1, places.shape[1], x.shape[2])
+
+    piece, n_tiles, starts, outcomes = cut.piece, len(cut.rows), jax.tree.map(placed, modes, cut.places), []
     for count, units in _calls(len(which) * n_tiles, cut.size):
         request, tile = np.divmod(units, n_tiles)
-        tiles = take(cut.tiles, tile)
-        batch = Batch(np.int32(count), tiles, take(fixed, which[request] * n_tiles + tile), cut.weights[tile])
-        starts = jax.tree.map(partial(_placed, request), modes, take(cut.places, tile))
-        out = evaluate_batch(piece.integrand, True, theta[request], piece.inputs, batch, starts, *settings)
+        tiles, weights = cut.resident or take((cut.tiles, cut.weights), tile)
+        batch = Batch(np.int32(count), tiles, take(fixed, which[request] * n_tiles + tile), weights)
+        out = evaluate_batch(piece.integrand, True, theta[request], piece.inputs, batch, take(starts, units), *settings)
         outcomes.append(jax.tree.map(np.asarray, out))
 
     def join(*parts: np.ndarray) -> np.ndarray:

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from scipy import sparse, stats
 
 import glmm_jax as gj
+from glmm_jax.formula import refits
 from glmm_jax.inference.many_tests import false_discovery_rates
 from tests.many.shared import COUNTS, RIGHT, assert_same_fit, compilations, frame, genes, predictors, separate_fits
 
@@ -48,6 +49,18 @@ def test_regular_fits_and_boundaries_equal_separate_fits_and_are_settled_in_the_
         assert fits.notes[k] == "\n".join(fit.notes)
     pd.testing.assert_series_equal(fits.coef_se.iloc[-1], fit.coef_se, check_names=False, rtol=1e-3)
     assert list(fits.variance_components) == ["sd.Intercept | g"]
+
+
+def test_sparse_counts_with_a_nearly_flat_dispersion_are_settled_in_the_batch():
+    responses = np.random.default_rng(3).binomial(genes(60), 0.04)
+    with separate_fits() as runs:
+        fits = many(responses)
+    vague = np.flatnonzero(fits.family_params_se.theta > 5 * fits.family_params.theta)
+    assert len(vague) >= 2
+    assert runs == []
+    for k in vague:
+        assert_same_fit(fits, k, fit := alone(responses[:, k]))
+        assert fits.notes[k] == "\n".join(fit.notes)
 
 
 def test_separated_responses_are_settled_in_the_batch_with_no_new_code(plain):
@@ -240,3 +253,36 @@ def test_several_factors_share_one_compiled_program():
     assert_same_fit(fits, 2, gj.glmm("y" + right, data.assign(y=responses[:, 2])))
     refit = gj.glmm("y" + right, data.assign(y=first.simulate(2, seed=0)[1]))
     np.testing.assert_allclose(replicates.loc[1], refit.entries.values, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("right", "options"),
+    [
+        ("~ x + (x + I(x^2) | g)", {"dispersion": "~ x"}),
+        ("~ x + offset(x) + (x || g)", {}),
+        ("~ x + f", {"family": "negative_binomial", "zero_inflation": "~ 1"}),
+    ],
+)
+def test_regular_records_equal_those_of_full_fits(right, options, monkeypatch):
+    rng, x = np.random.default_rng(0), frame().x.to_numpy()[:, None]
+    responses = 1e3 * (sum(predictors(8, 1, k) * x**k for k in range(3)) + rng.normal(size=(160, 8)))
+    if "family" in options:
+        responses = genes(8) * (rng.random((160, 8)) < 0.7)
+    counts, regular_records = [], refits.regular_records
+
+    def counted(*arguments):
+        counts.append(len(found := regular_records(*arguments)))
+        return found
+
+    monkeypatch.setattr(refits, "regular_records", counted)
+    quick = gj.glmm_many(right, frame(), responses, **options)
+    monkeypatch.setattr(refits, "regular_records", lambda *_: {})
+    full = gj.glmm_many(right, frame(), responses, **options)
+    assert sum(counts) >= 5
+    for name in "params", "standard_errors":
+        pd.testing.assert_frame_equal(getattr(quick, name), getattr(full, name), rtol=1e-7)
+    for name in "log_likelihood", "integration_error", "status", "notes", "singular", "method":
+        pd.testing.assert_series_equal(getattr(quick, name), getattr(full, name), check_exact=True)
+    contrast = dict.fromkeys(full.parameter_names, 1.0)
+    pd.testing.assert_frame_equal(quick.test(contrast), full.test(contrast), rtol=1e-7)

@@ -1,0 +1,111 @@
+"""Everything that follows from a fit: the CPU time of a first and a later call, and what each compiles.
+
+python -m benchmarks.post_fit [--only binary gaussian] [--rows 2000 200000] [--tasks predict residuals]
+"""
+
+import argparse
+import gc
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+import glmm_jax as gj
+from benchmarks.timing import duration, print_heading, print_row
+from benchmarks.workloads import WORKLOADS
+
+AT = {"x1": [-1, 0, 1]}
+
+
+def save_and_load(fit: Any) -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+        fit.save(path := Path(folder) / "model.fit")
+        return gj.load(path)
+
+
+TASKS: dict[str, Callable[[Any, pd.DataFrame], Any]] = {
+    "summary": lambda fit, frame: str(fit.summary()),
+    "confint": lambda fit, frame: fit.confint(),
+    "coef_table": lambda fit, frame: fit.coef_table(),
+    "anova": lambda fit, frame: fit.anova(),
+    "derive": lambda fit, frame: fit.derive(lambda params: np.exp(params["coef"]["x1"])),
+    "compare": lambda fit, frame: gj.compare(fit.smaller, fit),
+    "confint by profile, an SD": lambda fit, frame: fit.confint("profile", parameters="sd.Intercept | g"),
+    "profile, a slope": lambda fit, frame: fit.profile("x1"),
+    "sandwich": lambda fit, frame: fit.sandwich_covariance,
+    "influence, 30 refits": lambda fit, frame: fit.influence(),
+    "random_effects": lambda fit, frame: fit.random_effects,
+    "random_effects_sd": lambda fit, frame: fit.random_effects_sd,
+    "effects_for, 100 rows": lambda fit, frame: fit.effects_for(frame[:100].assign(g=-1 - frame.g)),
+    "predict": lambda fit, frame: fit.predict(frame),
+    "predict, marginal": lambda fit, frame: fit.predict(frame, "marginal"),
+    "predict, confidence": lambda fit, frame: fit.predict(frame, interval="confidence"),
+    "predict, prediction, 100 rows": lambda fit, frame: fit.predict(frame[:100], interval="prediction"),
+    "marginal_means": lambda fit, frame: fit.marginal_means("x1", at=AT, effects="marginal"),
+    "pairwise": lambda fit, frame: fit.pairwise("x1", at=AT),
+    "icc and r_squared": lambda fit, frame: (fit.icc, fit.r_squared),
+    "simulate, 10 sets": lambda fit, frame: fit.simulate(10, seed=0),
+    "residuals, Pearson": lambda fit, frame: fit.residuals("pearson"),
+    "residuals, quantile": lambda fit, frame: fit.residuals(),
+    "check_dispersion, 40 sets": lambda fit, frame: fit.check_dispersion(40),
+    "save and load": lambda fit, frame: save_and_load(fit),
+}
+compiled: list[str] = []
+
+
+def count_compilation(event: str, _: float, **facts: Any) -> None:
+    if event.endswith("backend_compile_duration"):
+        compiled.append(facts["fun_name"])
+
+
+def measured(run: Callable[[], Any]) -> tuple[str, Any]:
+    gc.collect()
+    began, before = time.process_time(), len(compiled)
+    result = run()
+    count = len(compiled) - before
+    return duration(time.process_time() - began) + f" [{count}]" * bool(count), result
+
+
+def column(name: str, rows: int, tasks: list[str]) -> list[str]:
+    """The later call is on a new fit, so that it finds compiled code and no stored result."""
+    workload, cells = WORKLOADS[name], dict[str, list[str]]()
+    for seed in range(2):
+        frame = workload.simulate(rows, seed)
+        cell, fit = measured(lambda frame=frame: gj.glmm(workload.formula, frame, workload.family))
+        cells.setdefault("fit", []).append(cell)
+        if "compare" in tasks:
+            fit.smaller = gj.glmm(workload.formula.replace(" + x4", ""), frame, workload.family)
+        for task in tasks:
+            try:
+                cell, _ = measured(lambda task=task, fit=fit, frame=frame: TASKS[task](fit, frame))
+            except ValueError:  # crossed factors have no independent subjects
+                cell = "-"
+            cells.setdefault(task, []).append(cell)
+    return [f"{later} ({first})" for first, later in cells.values()]
+
+
+def main() -> None:
+    parser, names = argparse.ArgumentParser(description=__doc__), [k for k, w in WORKLOADS.items() if w.nodes == 1]
+    parser.add_argument("--only", nargs="+", choices=names, default=["binary", "ragged_nb", "gaussian"])
+    parser.add_argument("--rows", nargs="+", type=int, default=[2000, 200_000])
+    parser.add_argument("--tasks", nargs="+", default=[""], help="the beginnings of their names")
+    arguments = parser.parse_args()
+    tasks = [task for task in TASKS if task.startswith(tuple(arguments.tasks))]
+    cases = [(name, rows) for name in arguments.only for rows in arguments.rows]
+    jax.monitoring.register_event_duration_secs_listener(count_compilation)
+    with warnings.catch_warnings(action="ignore", category=gj.FitWarning):
+        columns = [column(*case, tasks) for case in cases]
+    print("CPU time of a later call (and of the first); [n] counts compilations. Columns share compiled code.")
+    print_heading("Task", *(f"{name}, {rows:,} rows" for name, rows in cases))
+    for row in zip(["fit", *tasks], *columns, strict=True):
+        print_row(*row)
+
+
+if __name__ == "__main__":
+    main()
