@@ -65,7 +65,9 @@ class Lockstep:
             # Damping by the slope keeps each coordinate within reach, and vanishes at the maximum.
             reach = units(theta)
             step = self.newton(which, np.abs(gradient) / reach)
-            going = ((step * gradient).sum(1) >= tolerance) & (length[which] > 1e-4)
+            # Where a standard error is large beside its parameter, the curvature changes within a small part of it.
+            closeness = np.clip(tolerance / (2 * step / reach) ** 2, 1e-4, 1).min(1)
+            going = ((step * gradient).sum(1) >= tolerance * closeness) & (length[which] > 1e-4)
             if not going.any():
                 return
             which, theta, gradient, value = which[going], theta[going], gradient[going], value[going]

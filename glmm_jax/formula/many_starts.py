@@ -39,7 +39,7 @@ def start_all(design: Design, whitened: dict[str, Submodel], chunk: list[Observe
         for k, sure in zip(shared, _cannot_be_separated(whitened, list(shared.values())), strict=True):
             submodels[k] = common if sure else build_submodels(design, shared[k], whitened)
         if whole := [k for k in shared if all(part.separation is None for part in submodels[k].values())]:
-            guesses = dict(zip(whole, first_guesses([shared[k] for k in whole], common), strict=True))
+            guesses = dict(zip(whole, first_guesses(design, [shared[k] for k in whole], common), strict=True))
     return [
         item if isinstance(item, Record) else _start(*item, submodels.get(k), guesses.get(k))
         for k, item in enumerate(chunk)

@@ -24,7 +24,7 @@ class Guess(NamedTuple):
     levels: dict[str, np.ndarray]  # for each other role, the origins of a predictor that is 0 and 1 in every row
 
 
-def first_guesses(outcomes: list[Outcome], submodels: dict[str, Submodel]) -> list[Guess]:
+def first_guesses(design: Design, outcomes: list[Outcome], submodels: dict[str, Submodel]) -> list[Guess]:
     """The part of a start that several responses with the same submodels can compute together."""
     family, trials, mean = outcomes[0].family, outcomes[0].trials, submodels["mean"]
     roughs = [family.start(outcome.y, trials) for outcome in outcomes]
@@ -38,6 +38,9 @@ def first_guesses(outcomes: list[Outcome], submodels: dict[str, Submodel]) -> li
         origins = _regress(mean, etas)
     if mean.separation is None and mean.basis.constant and (family.name, family.link.name) in _SHRUNK:
         origins = _unshrink(mean, origins, outcomes)
+        if family.name == "negative_binomial" and len(design.groups) == 1:
+            sizes = _log_sizes(design, mean, origins, outcomes)
+            roughs = [rough._replace(log_dispersion=size) for rough, size in zip(roughs, sizes, strict=True)]
     constants = np.broadcast_to([[0.0], [1.0]], (2, etas.shape[1]))
     levels = {role: _regress(submodel, constants) for role, submodel in submodels.items() if role != "mean"}
     return [Guess(rough, origin, levels) for rough, origin in zip(roughs, origins, strict=True)]
@@ -48,7 +51,7 @@ def start_submodels(
 ) -> tuple[dict[str, Submodel], np.ndarray]:
     """The submodels with their origins and units, and the start of the family's shape parameters."""
     family, mean, bounded = outcome.family, submodels["mean"], _bounded(outcome.family)
-    rough, origin, levels = guess or first_guesses([outcome], submodels)[0]
+    rough, origin, levels = guess or first_guesses(design, [outcome], submodels)[0]
     eta, shape = rough.eta, np.array(rough.shape, float)
     if bounded:
         origin = _inside_domain(mean, origin, eta, family)
@@ -106,6 +109,22 @@ def _unshrink(mean: Submodel, origins: np.ndarray, outcomes: list[Outcome]) -> n
         return origins
     # From the population's curve to a typical group's, for effects of variance about a half.
     return 1.08 * origins if logit else origins - 0.25 * np.eye(1, x.shape[1])
+
+
+def _log_sizes(design: Design, mean: Submodel, origins: np.ndarray, outcomes: list[Outcome]) -> np.ndarray:
+    """Moment estimates of the negative binomial's log theta, from the spread within some of the groups."""
+    (factor,) = design.groups.values()
+    rows = np.flatnonzero(factor.codes < len(factor.levels) * _SAMPLE_ROWS / len(factor.codes))[: 8 * _SAMPLE_ROWS]
+    y, offset = np.array([each.y[rows] for each in outcomes]), 0.0 if mean.offset is None else mean.offset[rows]
+    cells = factor.codes[rows] + (factor.codes[rows].max() + 1) * np.arange(len(y))[:, None]
+    fitted = np.exp(np.clip(origins @ mean.basis.dense(rows).T + offset, -50, 50))
+    totals, expected = (np.bincount(cells.ravel(), x.ravel())[cells] for x in (y, fitted))
+    # Given its group's total, a count has a variance of about (1 - share) (m + m² / theta).
+    shares = fitted / expected
+    fitted, weights = shares * totals, 1 / (2 + shares * totals) ** 2
+    excess = (weights * ((y - fitted) ** 2 - (1 - shares) * fitted)).sum(1)
+    scale = (weights * (1 - shares) * fitted * np.maximum(fitted - shares, 0)).sum(1)
+    return -np.log(np.clip((excess + 1) / (scale + 1), 0.1, 3))  # little evidence leaves theta near 1
 
 
 def _variance_shares(design: Design, residuals: np.ndarray) -> tuple[dict[str, float], float]:
