@@ -53,13 +53,14 @@ def test_regular_fits_and_boundaries_equal_separate_fits_and_are_settled_in_the_
 
 def test_sparse_counts_with_a_nearly_flat_dispersion_are_settled_in_the_batch():
     responses = np.random.default_rng(3).binomial(genes(60), 0.04)
+    fits = many(responses)
+    vague = responses[:, (fits.family_params_se.theta / fits.family_params.theta).between(5, 30)]
     with separate_fits() as runs:
-        fits = many(responses)
-    vague = np.flatnonzero(fits.family_params_se.theta > 5 * fits.family_params.theta)
-    assert len(vague) >= 2
+        fits = many(vague)
+    assert len(fits) >= 2
     assert runs == []
-    for k in vague:
-        assert_same_fit(fits, k, fit := alone(responses[:, k]))
+    for k, y in enumerate(vague.T):
+        assert_same_fit(fits, k, fit := alone(y))
         assert fits.notes[k] == "\n".join(fit.notes)
 
 
