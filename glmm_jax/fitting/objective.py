@@ -8,22 +8,21 @@ from typing import Any
 import jax
 import numpy as np
 
-from glmm_jax.engine.binding import Piece, bind, call_scalar
+from glmm_jax.engine.binding import Piece, bind
 from glmm_jax.engine.data import GroupedData
 from glmm_jax.engine.mode_search import MAX_STEPS
 from glmm_jax.engine.model import Model
 from glmm_jax.engine.points import any_count
 from glmm_jax.engine.precision import full_products
 from glmm_jax.engine.processes import from_each_process
-from glmm_jax.engine.program import Traced
 from glmm_jax.engine.rules import Rule, count_points, points_for
 from glmm_jax.engine.shards import outline, parts
-from glmm_jax.engine.tracing import trace
 from glmm_jax.fitting import batches
 from glmm_jax.fitting.batch_kernel import Outcome, evaluate_batch
 from glmm_jax.fitting.batches import Work, send
 from glmm_jax.fitting.parameters import Parameters
 from glmm_jax.fitting.point import Point
+from glmm_jax.fitting.priors import bind_prior
 
 _MAX_SCORED = 100  # parameters; beyond it, per-subject scores cost more than they save
 _MAX_SCORED_INTERMEDIATES = 4096
@@ -42,7 +41,7 @@ class Objective:
         theta = parameters.start.astype(data.dtype)
         with full_products(data.dtype):
             self.problem = bind(self.model, theta, outline(data))
-        self.prior = None if log_prior is None else _trace_prior(log_prior, parameters, theta)
+        self.prior = None if log_prior is None else bind_prior(log_prior, parameters, theta)
         self.weights: np.ndarray = np.asarray(data.weights)
         self.n_subjects = int(np.count_nonzero(self.weights))
         # What the sample size is to the likelihood's shape: the levels of the largest factor.
@@ -156,7 +155,7 @@ class Objective:
         return self._settings[rule, max_steps]
 
     def _point(self, theta: np.ndarray, rule: Rule, total: np.ndarray, outcomes: list[Outcome]) -> Point:
-        log_prior, slope = evaluate_prior(self.prior, theta.astype(self.data.dtype)) if self.prior else (0.0, 0.0)
+        log_prior, slope = self.prior(theta.astype(self.data.dtype)) if self.prior else (0.0, 0.0)
         with np.errstate(all="ignore"):
             value, gradient = float(total[0]) + float(log_prior), total[1:] + np.asarray(slope)
             value = value if np.isfinite(value) and np.isfinite(gradient @ gradient) else -np.inf
@@ -176,18 +175,6 @@ class Objective:
         first = [in_worker(job) for job in jobs[: key not in _seen_programs or len(jobs) == 1]]
         _seen_programs.add(key)
         return [*first, *self._pool.map(in_worker, jobs[len(first) :])]
-
-
-def _trace_prior(log_prior: Callable[[Any], Any], parameters: Parameters, theta: np.ndarray) -> Traced:
-    def of_theta(theta: jax.Array) -> jax.Array:
-        return call_scalar(log_prior, "log_prior", {"params": parameters.to_params(theta)}).astype(theta.dtype)
-
-    return trace(of_theta, theta)
-
-
-@jax.jit
-def evaluate_prior(prior: Traced, theta: jax.Array) -> tuple[jax.Array, jax.Array]:
-    return jax.value_and_grad(prior)(theta)
 
 
 def usable_cores() -> int:

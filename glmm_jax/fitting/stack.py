@@ -15,7 +15,7 @@ from glmm_jax.engine.points import any_count
 from glmm_jax.engine.rules import Rule, points_for
 from glmm_jax.engine.status import Status
 from glmm_jax.fitting.batch_kernel import Batch, Outcome, evaluate_batch, precompute
-from glmm_jax.fitting.objective import Objective, evaluate_prior
+from glmm_jax.fitting.objective import Objective
 
 
 class Task(NamedTuple):
@@ -125,7 +125,7 @@ class Stack:
         weighted = out.derivative.swapaxes(1, 2) * weights
         gradient = weighted.sum(2)
         if objective.prior is not None:
-            log_prior, slopes = map(np.array, zip(*(evaluate_prior(objective.prior, x) for x in common), strict=True))
+            log_prior, slopes = map(np.array, zip(*map(objective.prior, common), strict=True))
             gradient += slopes
         value, gradient = out.log_likelihood @ weights + log_prior, np.einsum("ri,rij->rj", gradient, matrix)
         products = matrix.swapaxes(1, 2) @ (weighted @ out.derivative) @ matrix

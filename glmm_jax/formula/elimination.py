@@ -1,11 +1,17 @@
-"""The inverse of the effects' sparse curvature, applied without being formed."""
+"""The inverse of the effects' sparse curvature, applied without being formed.
+
+The engine eliminates in the same order, but inside a program that takes seconds to compile for each design, and offers
+only the blocks of single levels. Prediction and REML need products with arbitrary sparse rows and columns.
+"""
 
 from collections.abc import Sequence
 
 import numpy as np
 from scipy import linalg, sparse
+from scipy.sparse.linalg import LinearOperator, cg
 
 _DENSE_CELLS = 2**22
+_USUAL_ITERATIONS = 40
 
 
 class Inverse:
@@ -54,3 +60,26 @@ class Inverse:
             return ((first @ self._root) ** 2).sum(1) + self._rest.variances(rest - first @ self._coupling)
         step = max(_DENSE_CELLS // self._size, 1) if isinstance(self._root, np.ndarray) else rows.shape[0]
         return np.concatenate([((rows[k : k + step] @ self._root) ** 2).sum(1) for k in range(0, rows.shape[0], step)])
+
+
+def solve_once(
+    matrix: sparse.csr_array, shapes: Sequence[tuple[int, int]], depth: int, right: np.ndarray
+) -> np.ndarray:
+    """H⁻¹ `right`, for a few columns. Factors from `depth` on are crossed, and make a dense block.
+
+    Conjugate gradients on S may spend as long as that block's factorisation would, which follows if they fail.
+    """
+    size, side = shapes[0][0] * shapes[0][1], sum(levels * q for levels, q in shapes[depth:])
+    affordable = int(side**3 / 10 / (matrix.nnz + 50_000) / max(right.shape[1], 1))
+    if affordable < _USUAL_ITERATIONS:
+        return Inverse(matrix, shapes).solve(right)
+    top = matrix[:size]
+    first, coupling, rest = Inverse(top[:, :size], shapes[:1]), top[:, size:], matrix[size:, size:]
+    transposed, scale = coupling.T, sparse.diags_array(1 / rest.diagonal())
+    schur = LinearOperator(rest.shape, lambda x: rest @ x - transposed @ first.solve(coupling @ x), dtype=float)
+    solved = right[size:] - transposed @ first.solve(right[:size])
+    for column in solved.T:
+        column[:], failed = cg(schur, column.copy(), rtol=1e-12, maxiter=affordable, M=scale)
+        if failed:
+            return Inverse(matrix, shapes).solve(right)
+    return np.concatenate([first.solve(right[:size] - coupling @ solved), solved])
