@@ -155,7 +155,7 @@ class Objective:
         return self._settings[rule, max_steps]
 
     def _point(self, theta: np.ndarray, rule: Rule, total: np.ndarray, outcomes: list[Outcome]) -> Point:
-        log_prior, slope = self.prior(theta.astype(self.data.dtype)) if self.prior else (0.0, 0.0)
+        (log_prior,), (slope,) = self.prior(theta[None].astype(self.data.dtype)) if self.prior else ([0.0], [0.0])
         with np.errstate(all="ignore"):
             value, gradient = float(total[0]) + float(log_prior), total[1:] + np.asarray(slope)
             value = value if np.isfinite(value) and np.isfinite(gradient @ gradient) else -np.inf

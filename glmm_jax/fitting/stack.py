@@ -125,7 +125,7 @@ class Stack:
         weighted = out.derivative.swapaxes(1, 2) * weights
         gradient = weighted.sum(2)
         if objective.prior is not None:
-            log_prior, slopes = map(np.array, zip(*map(objective.prior, common), strict=True))
+            log_prior, slopes = objective.prior(common)
             gradient += slopes
         value, gradient = out.log_likelihood @ weights + log_prior, np.einsum("ri,rij->rj", gradient, matrix)
         products = matrix.swapaxes(1, 2) @ (weighted @ out.derivative) @ matrix

@@ -10,6 +10,7 @@ import numpy as np
 
 from glmm_jax.fitting.estimation import Estimate
 from glmm_jax.formula.components import Component
+from glmm_jax.formula.least_squares import LINEAR_STRUCTURES, linear_basis
 from glmm_jax.formula.many_starts import Started
 from glmm_jax.formula.quantities import Quantity
 from glmm_jax.formula.report import groups_at_ends
@@ -17,7 +18,6 @@ from glmm_jax.formula.result import FormulaFit
 from glmm_jax.formula.submodels import Submodel
 from glmm_jax.inference.records import Record
 
-_LINEAR = ("us", "diag")  # structures whose factor is linear in θ
 _CLEAR_OF_ZERO = 0.05  # a factor's least singular value, in working units
 
 
@@ -60,7 +60,7 @@ def _may_be_regular(item: Started, estimate: Estimate) -> bool:
     return (
         not (estimate.flat or len(item.shape))
         and all(part.separation is None for part in parts)
-        and all(effects.structure.name in _LINEAR for part in parts for effects in part.effects)
+        and all(effects.structure.name in LINEAR_STRUCTURES for part in parts for effects in part.effects)
         and not (item.design.groups and groups_at_ends(item.design, item.outcome))
     )
 
@@ -68,7 +68,7 @@ def _may_be_regular(item: Started, estimate: Estimate) -> bool:
 def _deviations_and_correlations(component: Component, units: np.ndarray, theta: np.ndarray) -> tuple[Any, Any]:
     """The factors' least singular values; and matrices of correlations, with SDs on the diagonal, and their slopes."""
     effects, diagonal = component.effects, np.arange(len(component.sd))
-    basis = np.stack([effects.structure.factor(step) for step in np.eye(theta.shape[1])[:, component.coordinates]])
+    basis = np.tensordot(np.eye(theta.shape[1])[:, component.coordinates], linear_basis(effects.structure), 1)
     working = np.tensordot(theta, basis, 1)
     factor = effects.basis.transform @ working
     with np.errstate(all="ignore"):

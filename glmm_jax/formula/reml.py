@@ -1,82 +1,100 @@
 """Restricted maximum likelihood, as a term added to the log likelihood.
 
-Integrating β out of a linear model gives log L(β̂, θ) - ½ log|XᵀV⁻¹X| + (p/2) log 2π. The added term is free of β, so
-maximising over β and θ together finds β̂ as well.
+Integrating β out of a linear model gives log L(β̂, θ) - ½ log|A| + (p/2) log 2π, with A = XᵀV⁻¹X. The added term is free
+of β, so maximising over β and θ together finds β̂ as well.
+
+With b = Λu and row weights W, A = RᵀWR + UᵀU at the U that minimises it, where R = X - ZΛU. So its derivative is that
+at fixed U, and all that is needed is one least-squares solution: NumPy does it, and nothing is compiled.
 """
 
 import math
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from glmm_jax.engine.data import GroupedData
 from glmm_jax.fitting.priors import OnHost
-from glmm_jax.formula.reml_linked import LinkedRestriction
+from glmm_jax.fitting.restricted import slopes
+from glmm_jax.formula.least_squares import LINEAR_STRUCTURES, OneFactor, SeveralFactors, linear_basis
 from glmm_jax.formula.submodels import Submodel
 
 
-def restriction(submodels: dict[str, Submodel], data: GroupedData) -> Callable[[Any], Any]:
-    mean, dispersion = submodels["mean"], submodels["dispersion"]
-    rows, group_weights = jax.tree.map(np.asarray, (data.rows, data.weights))
-    subject = np.repeat(np.arange(data.n_subjects), np.asarray(data.counts))
-
-    def dense(role: str, name: str, constant: bool) -> np.ndarray:
-        return np.column_stack(
-            [np.ones((len(subject), int(constant))), rows[role].get(name, np.zeros((len(subject), 0)))]
-        )
-
-    x = dense("mean", "x", mean.basis.constant)
-    terms = [dense("mean", f"z{k}", effects.basis.constant) for k, effects in enumerate(mean.effects)]
-    d = dense("dispersion", "x", dispersion.basis.constant)
-    weights = rows.get("frequency", 1.0) * rows.get("precision", 1.0) * np.ones(len(subject))
-    weights *= np.exp(-2 * rows["dispersion"].get("offset", 0.0))
-    # The last term turns the determinant of the working columns into that of the user's.
-    constant = x.shape[1] / 2 * math.log(2 * math.pi) + np.linalg.slogdet(mean.basis.transform)[1]
-    if data.factors is not None:
-        return OnHost(LinkedRestriction(submodels, data, x, terms, d, weights * group_weights[subject], constant))
-    products = partial(_cross_products, x, np.column_stack([x[:, :0], *terms]), group_weights[subject])
-    if one_sigma := dispersion.basis.constant and dispersion.basis.size == 1:
-        known = products(weights, lambda values: np.add.reduceat(values, np.asarray(data.starts)))
-    unit, offset = np.array([mean.unit]), np.array([constant])  # as arrays, so that other data share the program
-
-    def information(params: Any) -> Any:
-        """XᵀV⁻¹X."""
-        gamma = dispersion.origin + params["dispersion"]
-        if one_sigma:
-            xx, zx, zz = (jnp.exp(-2 * gamma[0]) * part for part in known)
-        else:
-            by_subject = partial(jax.ops.segment_sum, segment_ids=subject, num_segments=len(group_weights))
-            xx, zx, zz = products(weights * jnp.exp(-2 * (d @ gamma)), by_subject)
-        if not mean.effects:
-            return xx
-        blocks = [e.structure.factor(theta) for e, theta in zip(mean.effects, params["random"]["mean"], strict=True)]
-        return xx - _explained(unit * jax.scipy.linalg.block_diag(*blocks), zx, zz, group_weights)
-
-    return lambda params: (offset - jnp.log(jnp.diag(jnp.linalg.cholesky(information(params)))).sum())[0]
+def restriction(submodels: dict[str, Submodel], data: GroupedData) -> OnHost:
+    return OnHost(_Restriction(submodels, data))
 
 
-def _cross_products(x: Any, z: Any, counts: Any, weights: Any, by_subject: Callable[[Any], Any]) -> tuple[Any, ...]:
-    """XᵀWX over all rows, and ZᵀWX and ZᵀWZ for each subject, with subjects on the last axis."""
-    xp = np if isinstance(weights, np.ndarray) else jnp
+class _Restriction:
+    """Parameters, and all that follows from them, have a first axis for several values."""
 
-    def with_z(other: Any) -> Any:
-        parts = [by_subject((weights * column)[:, None] * other).T for column in z.T]
-        return xp.stack(parts) if parts else np.zeros(0)
+    def __init__(self, submodels: dict[str, Submodel], data: GroupedData) -> None:
+        self._mean, self._dispersion = mean, dispersion = submodels["mean"], submodels["dispersion"]
+        rows, n_rows = jax.tree.map(np.asarray, data.rows), data.n_rows
 
-    return (x.T * (counts * weights)) @ x, with_z(x), with_z(z)
+        def dense(role: str, name: str, constant: bool) -> np.ndarray:
+            return np.hstack([np.ones((n_rows, int(constant))), rows[role].get(name, np.zeros((n_rows, 0)))])
+
+        x = dense("mean", "x", mean.basis.constant)
+        z = [dense("mean", f"z{k}", effects.basis.constant) for k, effects in enumerate(mean.effects)]
+        self._problem = OneFactor(data, x, z) if data.factors is None else SeveralFactors(data, x, z, submodels)
+        self._d = dense("dispersion", "x", dispersion.basis.constant)
+        self._weights = np.repeat(np.asarray(data.weights), np.asarray(data.counts))
+        self._weights = self._weights * rows.get("frequency", 1.0) * rows.get("precision", 1.0)
+        self._weights *= np.exp(-2 * rows["dispersion"].get("offset", 0.0))
+        one_sigma = dispersion.basis.constant and dispersion.basis.size == 1
+        self._known = self._problem.cross_products(self._weights) if one_sigma else None
+        # The last term turns the determinant of the working columns into that of the user's.
+        self._constant = x.shape[1] / 2 * math.log(2 * math.pi) + np.linalg.slogdet(mean.basis.transform)[1]
+
+    def __call__(self, params: Any) -> tuple[np.ndarray, Any]:
+        gradient, gammas = jax.tree.map(np.zeros_like, params), self._dispersion.origin + params["dispersion"]
+        pairs = zip(self._mean.effects, params["random"]["mean"], strict=True)
+        found = [_factors_and_slopes(effects.structure, thetas) for effects, thetas in pairs]
+        factors = [self._mean.unit * factor for factor, _ in found]
+        with np.errstate(all="ignore"):
+            evaluate = self._by_rows if self._known is None else self._by_one_sigma
+            values, gradient["dispersion"], *in_factors = evaluate(gammas, factors)
+            gradient["random"]["mean"] = [
+                self._mean.unit * (outer[..., None] * inner).sum((1, 2))
+                for outer, (_, inner) in zip(in_factors, found, strict=True)
+            ]
+        return self._constant + values, gradient
+
+    def _by_one_sigma(self, gammas: np.ndarray, factors: list[np.ndarray]) -> list[np.ndarray]:
+        """A(Λ, σ) = A(Λ / σ, 1) / σ²."""
+        sigmas, size = np.exp(gammas)[..., None], self._mean.basis.size
+        factors = [factor / sigmas for factor in factors]
+        values, in_factors, _, _ = self._solve(self._known, factors)
+        along = sum((slope * factor).sum((1, 2)) for slope, factor in zip(in_factors, factors, strict=True))
+        in_gamma = np.broadcast_to(size - along, len(gammas))[:, None]
+        return [values + size * gammas[:, 0], in_gamma, *(slope / sigmas for slope in in_factors)]
+
+    def _by_rows(self, gammas: np.ndarray, factors: list[np.ndarray]) -> list[np.ndarray]:
+        parts = []
+        for k, gamma in enumerate(gammas):
+            weights, own = self._weights * np.exp(-2 * self._d @ gamma), [factor[k : k + 1] for factor in factors]
+            value, in_factors, inverse, effects = self._solve(self._problem.cross_products(weights), own)
+            residuals = self._problem.residuals(effects[0])
+            leverages = weights * ((residuals @ inverse[0]) * residuals).sum(1)
+            parts.append([value, leverages[None] @ self._d, *in_factors])
+        return list(map(np.concatenate, zip(*parts, strict=True)))
+
+    def _solve(self, products: Any, factors: list[np.ndarray]) -> tuple[np.ndarray, list[np.ndarray], np.ndarray, Any]:
+        """-½ log|A|, its derivatives in the factors, A⁻¹ and ΛU."""
+        information, effects, scores = self._problem.solve(products, factors)
+        usable, eye = np.isfinite(information).all((1, 2)), np.eye(information.shape[1])
+        sizes, axes = np.linalg.eigh(np.where(usable[:, None, None], information, eye))
+        inverse = (axes / sizes[:, None]) @ axes.swapaxes(1, 2)
+        # A level's U is Lᵀ G, where G is its part of ZᵀWR.
+        in_factors = [
+            np.einsum("ripl,rjpl->rij", score, inverse[:, None] @ score) @ factor
+            for score, factor in zip(scores, factors, strict=True)
+        ]
+        return np.where(usable, -np.log(sizes).sum(1) / 2, np.nan), in_factors, inverse, effects
 
 
-def _explained(factor: Any, zx: Any, zz: Any, group_weights: np.ndarray) -> Any:
-    """Woodbury's Σ BᵀM⁻¹B, with B = LᵀZᵀWX and M = I + LᵀZᵀWZL, by elimination. Subjects are on the last axis."""
-    b = jnp.einsum("ij,ipg->jpg", factor, zx)
-    m = jnp.einsum("ij,ikg,kl->jlg", factor, zz, factor) + jnp.eye(len(factor))[..., None]
-    total = 0.0
-    while len(b):
-        total += (b[0] * (group_weights / m[0, 0])) @ b[0].T
-        shares = m[1:, :1] / m[0, 0]
-        b, m = b[1:] - shares * b[0], m[1:, 1:] - shares * m[0, 1:]
-    return total
+def _factors_and_slopes(structure: Any, thetas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    if structure.name in LINEAR_STRUCTURES:
+        basis = linear_basis(structure)
+        return np.tensordot(thetas, basis, 1), np.moveaxis(basis, 0, -1)
+    return np.array([structure.factor(x) for x in thetas]), np.array([slopes(structure.factor, x) for x in thetas])

@@ -1,4 +1,4 @@
-"""REML's term under several factors, against dense algebra. Nothing is fitted, so nothing is compiled."""
+"""REML's term against dense algebra. Nothing is fitted, so nothing is compiled."""
 
 import jax
 import numpy as np
@@ -18,7 +18,9 @@ from glmm_jax.formula.submodels import build_submodels
 
 @pytest.mark.parametrize("levels", [12, 90])
 @pytest.mark.parametrize("dispersion", [None, "~ x"])
-@pytest.mark.parametrize("random", ["(x | g) + (1 | h) + (1 | k)", "(x || g) + cs(0 + f | top)"])
+@pytest.mark.parametrize(
+    "random", ["(x | g) + (1 | h) + (1 | k)", "(x || g) + cs(0 + f | top)", "(x | g) + ar1(0 + f | g)", "f"]
+)
 def test_value_and_gradient(random, dispersion, levels):
     rng, g = np.random.default_rng(levels), np.arange(270) % levels
     frame = pd.DataFrame({"g": g, "top": g // 3, "h": rng.integers(9, size=270), "k": rng.integers(4, size=270)})
@@ -36,10 +38,14 @@ def test_value_and_gradient(random, dispersion, levels):
             loadings = mean.unit * effects.basis.dense() @ effects.structure.factor(theta)
             codes = design.groups[effects.term.group].codes
             covariance += (codes[:, None] == codes) * (loadings @ loadings.T)
-        return np.log(2 * np.pi) - np.linalg.slogdet(x.T @ np.linalg.solve(covariance, x))[1] / 2
+        return x.shape[1] / 2 * np.log(2 * np.pi) - np.linalg.slogdet(x.T @ np.linalg.solve(covariance, x))[1] / 2
 
     params = jax.tree.map(lambda leaf: leaf + rng.normal(0, 0.2, leaf.shape), start_params(submodels, shape))
-    value, gradient = restriction(submodels, build_data(design, outcome, submodels)).with_gradient(params)
+    term = restriction(submodels, build_data(design, outcome, submodels))
+    values, gradients = term.with_gradient(jax.tree.map(lambda leaf: np.stack([np.nan * leaf, leaf]), params))
+    value, gradient = values[1], jax.tree.map(lambda leaf: leaf[1], gradients)
+    assert np.isnan(values[0])
+    assert term(params) == pytest.approx(value, abs=1e-12)
     assert value == pytest.approx(dense(params), abs=1e-10)
     direction = jax.tree.map(lambda leaf: rng.normal(size=leaf.shape), params)
     up, down = (dense(jax.tree.map(lambda a, b, t=t: a + t * b, params, direction)) for t in (1e-5, -1e-5))
