@@ -25,6 +25,19 @@ def _guard_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[jax
     return guard(keep, x), jnp.where(keep, tangents[1], 0)
 
 
+def already(known: jax.Array, x: jax.Array) -> jax.Array:
+    """`known`, which equals `x`, with the derivatives of `x`. The compiler would compute both."""
+    return _already(known, x) if is_float(x) and known is not x else x
+
+
+@jax.custom_jvp
+def _already(known: jax.Array, x: jax.Array) -> jax.Array:
+    return jnp.broadcast_to(known, x.shape)
+
+
+_already.defjvp(lambda primals, tangents: (_already(*primals), tangents[1]))
+
+
 def perturbed(primals: Any, tangents: Any) -> tuple[list[jax.Array], list[jax.Array], Callable[[list[Any]], Any]]:
     """The leaves that really move, their tangents, and a function that puts new values back in their places.
 

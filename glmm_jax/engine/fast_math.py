@@ -16,6 +16,8 @@ from jax import lax
 
 _SQRT_HALF_BITS = int(np.float64(math.sqrt(0.5)).view(np.int64))
 _TWO_52_BITS = int(np.float64(2.0**52).view(np.int64))
+_LOG_2_HIGH, _LOG_2_LOW = 6.93147180369123816490e-01, 1.90821492927058770002e-10  # k times the first is exact
+_PADE = [math.comb(6, k) / math.perm(12, k) for k in range(7)]
 _ATANH = [2 / (2 * k + 1) for k in range(1, 10)]
 _STIRLING = [1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156]
 _SINC = [(-(math.pi**2)) ** k / math.factorial(2 * k + 1) for k in range(11)]
@@ -68,6 +70,22 @@ def _lgamma(x: jax.Array) -> jax.Array:
     return lax.select(lax.abs(x) == np.inf, lax.abs(x), value)
 
 
+def _exp(x: jax.Array, minus_one: bool) -> jax.Array:
+    """With x = k log 2 + r, exp r = (even + odd) / (even - odd), Padé's approximant of degree 6.
+
+    The division comes last, for XLA then computes the result once, and does not copy it into each reader.
+    """
+    x = lax.clamp(-710.0, x, 710.0)
+    k = lax.floor(x * (1 / math.log(2)) + 0.5)
+    r = (x - k * _LOG_2_HIGH) - k * _LOG_2_LOW
+    square = r * r
+    even, odd = ((square * _PADE[6] + _PADE[4]) * square + _PADE[2]) * square + 1, r * ((square * _PADE[5] + _PADE[3]) * square + _PADE[1])
+    # 2^(k - 1), which is in range for every finite result; 0 where that would be subnormal.
+    half = lax.bitcast_convert_type(lax.bitcast_convert_type(lax.max(k, -1022.0) + (2.0**52 + 1022), np.int64) << 52, np.float64)
+    above = (half - 0.5) * even + (half + 0.5) * odd if minus_one else half * (even + odd)
+    return above / (0.5 * (even - odd))
+
+
 def _with_slope(function: Callable[..., jax.Array], tangent: Callable[..., jax.Array]) -> Callable[[Any], jax.Array]:
     wrapped = jax.custom_jvp(jax.jit(function))
     wrapped.defjvp(lambda primals, tangents: (wrapped(*primals), tangent(*primals, *tangents)))
@@ -77,6 +95,8 @@ def _with_slope(function: Callable[..., jax.Array], tangent: Callable[..., jax.A
 REPLACEMENTS = {
     "log": _with_slope(lambda x: _log(x), lambda x, dx: dx / x),
     "log1p": _with_slope(lambda x: _log(1 + x, x), lambda x, dx: dx / (1 + x)),
+    "exp": _with_slope(lambda x: _exp(x, False), lambda x, dx: dx * REPLACEMENTS["exp"](x)),
+    "expm1": _with_slope(lambda x: _exp(x, True), lambda x, dx: dx * (REPLACEMENTS["expm1"](x) + 1)),
     "lgamma": _with_slope(_lgamma, lambda x, dx: dx * lax.digamma(x)),
 }
 

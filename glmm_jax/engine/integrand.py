@@ -11,7 +11,7 @@ from glmm_jax.engine.curvature import Algebra, Dense, Unrolled, Vector
 from glmm_jax.engine.data import take
 from glmm_jax.engine.derivatives import guard, is_float, lanewise
 from glmm_jax.engine.program import Program, Values
-from glmm_jax.engine.row_sums import over_rows
+from glmm_jax.engine.row_sums import over_rows, stage_by_row
 from glmm_jax.engine.terms import Term, expansion
 from glmm_jax.engine.tiling import Tile, materialise
 
@@ -147,7 +147,7 @@ class Integrand:
         if self.whole_subjects:
             totals = [jnp.where(tile.mask[0], terms, 0) for terms in program.over_lanes(inputs)]
         else:
-            totals = over_rows(program, inputs, tile.mask)
+            totals = over_rows(program, inputs, tile.mask, apart=tile.owner is not None)
         if tile.owner is not None:
             stacked = jnp.stack(totals, axis=1)  # one scatter for them all
             totals = list(jax.ops.segment_sum(stacked, tile.owner, len(tile.live), mode="promise_in_bounds").T)
@@ -196,7 +196,7 @@ def _hoist(term: Term, shared: Values, fixed: Values, tile: Tile, keep: jax.Arra
     values = {**fixed, **shared, **given}
     used = set(term.varying).intersection(node for step in term.hoisted.steps for node in step.inputs)
     if given or term.size(used) <= _MAX_PER_LANE:
-        return term.hoisted.stage(with_guards(with_lanes(values, term.varying)))
+        return stage_by_row(term.hoisted, with_guards(with_lanes(values, term.varying)), len(tile.mask))
     if keep is not None:
         # Copying a network's weights would be slow. Instead a failed subject borrows a healthy lane's data.
         donor = jnp.where(keep, jnp.arange(len(keep)), keep.argmax())

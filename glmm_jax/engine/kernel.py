@@ -11,7 +11,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 from glmm_jax.engine.curvature import Vector
-from glmm_jax.engine.derivatives import select
+from glmm_jax.engine.derivatives import already, select
 from glmm_jax.engine.implicit import moving_mode
 from glmm_jax.engine.integrand import Integrand, Parts
 from glmm_jax.engine.joint import JointIntegrand
@@ -59,12 +59,14 @@ def find_peak(
     fallback = jax.tree.map(lambda x, default: jnp.broadcast_to(default, x.shape), start, default_start)
     start = jax.tree.map(lambda x, default: jnp.where(jnp.isfinite(x), x, default), start, fallback)
     start, fallback = (algebra.from_modes(jax.tree.map(_off_zero, modes)) for modes in (start, fallback))
-    expand = partial(integrand.expand, tile, integrand.hoist(lax.stop_gradient(shared), lax.stop_gradient(fixed), tile))
+    held = integrand.hoist(lax.stop_gradient(shared), lax.stop_gradient(fixed), tile)
+    expand = partial(integrand.expand, tile, held)
     search = find_mode(expand, algebra, tile, start, fallback, max_steps)
     search = jax.tree.map(lambda x: checkpoint_name(x, SAVED), search)
 
     found = search.status == Status.OK
     values = integrand.hoist(shared, fixed, tile, keep=found)
+    values = jax.tree.map(already, held, values)
     tile = integrand.at_mode(tile, values, search.mode)
     algebra = integrand.algebra_on(tile)
     mode = moving_mode(integrand, tile, values, search.mode)

@@ -54,7 +54,7 @@ def find_mode(
 
     def try_step(state: _State) -> _State:
         old = state.ascent
-        trial = materialise(tile, advance(state.point, state.length, old.step))
+        trial = advance(state.point, state.length, old.step)
         height, gradient, curvature = expand(trial)
         new = materialise(tile, algebra.ascent(gradient, curvature))
         running, started = state.length > 0, jnp.isfinite(state.height)

@@ -1,39 +1,82 @@
 """Sums over a tile's rows, in the two forms that XLA's CPU compiler runs fastest.
 
-It fuses a plain sum with the arithmetic before it. That suits a short expression on a small tile, but runs a long one
-at a third of its speed. A product with ones is never fused.
+It fuses a plain sum with the arithmetic before it. That suits a short expression on a small tile, but a long one is
+then not vectorised, and runs at a fifth of its speed. A product with ones is never fused.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 
 from glmm_jax.engine.derivatives import is_float
-from glmm_jax.engine.program import Node, Program, Values
+from glmm_jax.engine.program import Node, Program, Step, Values
 from glmm_jax.engine.tiling import rows_per_tile
 
 _LONG = 60  # steps
+# Each of these is a long expression in itself. The first marks those of `fast_math`.
+_SPECIAL = frozenset({
+    "bitcast_convert_type", "atan", "atan2", "cos", "digamma", "erf", "erfc", "exp", "expm1", "lgamma", "log", "log1p",
+    "logistic", "pow", "sin", "tanh",
+})  # fmt: skip
 
 
-def over_rows(program: Program, values: Values, mask: jax.Array, summed: Sequence[bool] = ()) -> list[jax.Array]:
-    """Each output of `program`, summed over the real rows of each strip; or only masked, where `summed` says no."""
-    per_strip, per_row = program.split(n for n in program.inputs if program.depth(n, values[n]) == 2)
-    fused = (len(per_row.steps) < _LONG and mask.size <= rows_per_tile()) or jax.default_backend() != "cpu"
+def over_rows(
+    program: Program, values: Values, mask: jax.Array, summed: Sequence[bool] = (), apart: bool = False
+) -> list[jax.Array]:
+    """Each output of `program`, summed over the real rows of each strip; or only masked, where `summed` says no.
 
-    def repeated(node: Node, x: jax.Array) -> jax.Array:
-        return _repeat(x, jnp.ones(len(mask), x.dtype)) if x.ndim == program.depth(node, x) == 1 and is_float(x) else x
-
-    if fused:
-        outputs = program.over_lanes(values)
+    `apart` asks for no fusing, where the sums are about to be stacked.
+    """
+    per_strip, per_row = _split(program, values)
+    if _on_cpu() and (apart or len(per_row.steps) >= _LONG or mask.size > rows_per_tile()):
+        outputs, unfused = _with_repeats(per_strip, per_row, values, len(mask)), [True] * len(program.outputs)
     else:
-        outputs = per_row.over_lanes(values | {n: repeated(n, x) for n, x in per_strip.stage(values).items()})
+        outputs, unfused = program.over_lanes(values), [_on_cpu() and x for x in _own_special_steps(per_row)]
 
-    def total(node: Node, x: jax.Array, wanted: bool) -> jax.Array:
+    def total(node: Node, x: jax.Array, wanted: bool, unfused: bool) -> jax.Array:
         x = jnp.where(mask.reshape(mask.shape + (1,) * program.types[node].ndim), x, 0)
-        return x if not wanted else x.sum(0) if fused else jnp.tensordot(jnp.ones(len(mask), x.dtype), x, 1)
+        return x if not wanted else jnp.tensordot(jnp.ones(len(mask), x.dtype), x, 1) if unfused else x.sum(0)
 
-    return list(map(total, program.outputs, outputs, summed or [True] * len(outputs)))
+    return list(map(total, program.outputs, outputs, summed or [True] * len(outputs), unfused))
+
+
+def stage_by_row(program: Program, values: Values, width: int) -> Values:
+    """`program.stage`. In reverse mode each strip's values get sums over rows, which are kept from long expressions."""
+    per_strip, per_row = _split(program, values)
+    if not (_on_cpu() and per_row.primitives & _SPECIAL):
+        return program.stage(values)
+    by_row = program.descendants(n for n in program.inputs if program.depth(n, values[n]) == 2)
+    early = Program(program.steps, tuple(n for n in program.outputs if n not in by_row), program.types).pruned()
+    return dict(zip(program.outputs, _with_repeats(per_strip, per_row, values, width), strict=True)) | early.stage(values)
+
+
+def _on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def _split(program: Program, values: Values) -> tuple[Program, Program]:
+    return program.split(n for n in program.inputs if program.depth(n, values[n]) == 2)
+
+
+def _own_special_steps(program: Program) -> list[bool]:
+    """For each output, whether it needs a special function that no other does. One that is shared is stored."""
+
+    def special(node: Node) -> list[Step]:
+        steps = Program(program.steps, (node,), program.types).pruned().steps
+        return [step for step in steps if step.operation.primitives & _SPECIAL]
+
+    needs = [special(node) for node in program.outputs]
+    users = Counter(step for steps in needs for step in steps)
+    return [any(users[step] == 1 for step in steps) for steps in needs]
+
+
+def _with_repeats(per_strip: Program, per_row: Program, values: Values, width: int) -> list[jax.Array]:
+    def repeated(node: Node, x: jax.Array) -> jax.Array:
+        return _repeat(x, jnp.ones(width, x.dtype)) if x.ndim == per_row.depth(node, x) == 1 and is_float(x) else x
+
+    return per_row.over_lanes(values | {n: repeated(n, x) for n, x in per_strip.stage(values).items()})
 
 
 @jax.custom_jvp

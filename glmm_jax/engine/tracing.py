@@ -47,7 +47,7 @@ def trace(function: Callable[..., Any], *examples: Any, unroll: Collection[int] 
 def _with_fast_math(operation: Operation, equation: core.JaxprEqn) -> Operation:
     name, key = equation.primitive.name, ("fast", operation.key)
     if name in fast_math.REPLACEMENTS:
-        return Operation(key, lambda x: [fast_math.REPLACEMENTS[name](x)])
+        return replace(operation, key=key, apply=lambda x: [fast_math.REPLACEMENTS[name](x)])
     if name != "custom_jvp_call" or operation.primitives.isdisjoint(fast_math.REPLACEMENTS):
         return operation
 

@@ -92,9 +92,10 @@ def evaluate_batch(
         )
         derivative, outcome = jax.grad(total, has_aux=True)(copies)
         if with_scores:
-            flat = jnp.concatenate([x.reshape(len(x), -1) for x in jax.tree.leaves(derivative)], axis=1)
+            flat = [x.reshape(len(x), -1) for x in jax.tree.leaves(derivative)]
             slopes = jax.tree.leaves(jax.jacfwd(lambda t: share(t)[0])(own))
-            derivative = flat @ jnp.concatenate([x.reshape(-1, len(own)) for x in slopes])
+            pairs = zip(flat, (x.reshape(-1, len(own)) for x in slopes), strict=True)
+            derivative = sum(x * slope if len(slope) == 1 else x @ slope for x, slope in pairs)
         return outcome._replace(derivative=derivative)
 
     def store(index: jax.Array, outcomes: Outcome) -> Outcome:
