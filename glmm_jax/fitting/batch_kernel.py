@@ -17,6 +17,7 @@ from glmm_jax.engine.points import Points
 from glmm_jax.engine.tiling import Tile
 
 THETA = 0  # the node of θ: the first argument of each traced function
+_WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}  # where the processor has them
 
 
 class Batch(NamedTuple):
@@ -42,10 +43,10 @@ class Outcome(NamedTuple):
 @partial(jax.jit, static_argnums=0)
 def precompute(integrand: Integrand, inputs: Parts, tiles: Tile, rows: Any, subjects: Any) -> Parts:
     """The values that depend on the data alone."""
-    return lax.map(lambda tile: integrand.fixed(inputs, *tile), (tiles, rows, subjects))
+    return jax.vmap(partial(integrand.fixed, inputs))(tiles, rows, subjects)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@partial(jax.jit, static_argnums=(0, 1), compiler_options=_WIDE_VECTORS)
 def evaluate_batch(
     integrand: Integrand,
     with_scores: bool,
@@ -71,9 +72,9 @@ def evaluate_batch(
 
     def one_tile(index: jax.Array) -> Outcome:
         tile, fixed, weights, start = jax.tree.map(
-            lambda x: lax.dynamic_index_in_dim(x, index, keepdims=False), (*batch[1:], starts)
+            partial(_entry, index), (*batch[1:], starts)
         )
-        own = lax.dynamic_index_in_dim(theta, index, keepdims=False) if with_scores else theta
+        own = _entry(index, theta) if with_scores else theta
         varying, shared = share(own) if with_scores else (common_varying, common)
 
         def total(varying: Parts) -> tuple[jax.Array, Outcome]:
@@ -100,7 +101,7 @@ def evaluate_batch(
 
     def store(index: jax.Array, outcomes: Outcome) -> Outcome:
         return jax.tree.map(
-            lambda stack, x: lax.dynamic_update_index_in_dim(stack, x, index, 0), outcomes, one_tile(index)
+            lambda stack, x: lax.dynamic_update_index_in_dim(stack, x, index, 0, allow_negative_indices=False), outcomes, one_tile(index)
         )
 
     one_tile = jax.jit(one_tile)  # traced once, for its shapes and for the loop
@@ -110,3 +111,7 @@ def evaluate_batch(
     if not with_scores:
         return outcomes._replace(derivative=pull_back(jax.tree.map(lambda x: x.sum(0), outcomes.derivative))[0])
     return outcomes
+
+
+def _entry(index: jax.Array, x: jax.Array) -> jax.Array:
+    return lax.dynamic_index_in_dim(x, index, keepdims=False, allow_negative_indices=False)
