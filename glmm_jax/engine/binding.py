@@ -21,10 +21,11 @@ from glmm_jax.engine.integrand import Integrand, Parts
 from glmm_jax.engine.joint import JointIntegrand
 from glmm_jax.engine.model import Model
 from glmm_jax.engine.status import IntegrationWarning
-from glmm_jax.engine.terms import stage
+from glmm_jax.engine.terms import Term, stage
 from glmm_jax.engine.tracing import MAX_UNROLLED, trace
 
 _NUMBERS_PER_ROW = 128  # what a tile may hold for each row of its budget in per-subject matrices and weights
+_FEW_PARAMETERS = 64
 
 
 @jax.tree_util.register_dataclass
@@ -52,8 +53,11 @@ class Problem:
         return jax.tree.map(lambda u, to_effects: jax.vmap(to_effects)(u), modes, self.to_effects)
 
 
-def bind(model: Model, params: Any, data: GroupedData) -> Problem:
-    """Trace anew on every call, so that no closure's values go stale. Compiled code is found again by content."""
+def bind(model: Model, params: Any, data: GroupedData, reusable: bool = False) -> Problem:
+    """Trace anew on every call, so that no closure's values go stale. Compiled code is found again by content.
+
+    `reusable` asks for tiles whose shape does not depend on how many subjects there are.
+    """
     check_arguments(model, data)
     if data.dtype == np.float64 and not jax.enable_x64.value:
         raise RuntimeError(
@@ -106,7 +110,9 @@ def bind(model: Model, params: Any, data: GroupedData) -> Problem:
         per_slot = 4 * q * q + sum(term.size(set(term.varying).intersection(term.inner.inputs)) for term in terms)
         batches = [lapack.max_batch(lapack.largest_side(term), q) for term in terms]
         slots = min(max(_NUMBERS_PER_ROW * budget // per_slot, 1), lapack.max_batch(q * (q > MAX_UNROLLED)), *batches)
-        block = layout(*shape, budget if model.whole_subjects else min(budget, batches[1]), slots)
+        room = tiling.Room(budget if model.whole_subjects else min(budget, batches[1]), slots)
+        cheap = not model.whole_subjects and q <= MAX_UNROLLED and all(map(_is_cheap, terms))
+        block = layout(*shape, tiling.reusable(room, cheap) if reusable else room)
         return Piece(Integrand(terms, algebra, model.whole_subjects, data.has_empty_subjects), block, inputs)
 
     if order:
@@ -124,6 +130,11 @@ def bind(model: Model, params: Any, data: GroupedData) -> Problem:
     starts = jax.tree.map(lambda part: part.start.astype(dtype), model.layout)
     to_effects = jax.tree.map(lambda part, start: trace(part.to_effects, start), model.layout, starts)
     return Problem(tuple(pieces), to_effects, starts, order)
+
+
+def _is_cheap(term: Term) -> bool:
+    loops = not (term.hoisted.primitives | term.inner.primitives).isdisjoint({"while", "scan"})
+    return not loops and not lapack.largest_side(term) and term.size(term.varying) <= _FEW_PARAMETERS
 
 
 def elimination_order(model: Model, data: GroupedData) -> Order | None:

@@ -15,7 +15,7 @@ from glmm_jax.engine.derivatives import already, select
 from glmm_jax.engine.implicit import moving_mode
 from glmm_jax.engine.integrand import Integrand, Parts
 from glmm_jax.engine.joint import JointIntegrand
-from glmm_jax.engine.mode_search import MAX_STEPS, find_mode
+from glmm_jax.engine.mode_search import Effort, find_mode
 from glmm_jax.engine.nested_rules import reduce_nested
 from glmm_jax.engine.points import Draws, Points
 from glmm_jax.engine.reduction import SAVED, Frame, reduce_points
@@ -51,7 +51,7 @@ def find_peak(
     tile: Tile,
     start: Any,
     default_start: Any,
-    max_steps: Any = MAX_STEPS,
+    effort: Effort = Effort(),
 ) -> Peak:
     """`start` holds modes. Where it is NaN, or h is not finite there, the search begins at `default_start`."""
     algebra = integrand.algebra_on(tile)
@@ -61,7 +61,7 @@ def find_peak(
     start, fallback = (algebra.from_modes(jax.tree.map(_off_zero, modes)) for modes in (start, fallback))
     held = integrand.hoist(lax.stop_gradient(shared), lax.stop_gradient(fixed), tile)
     expand = partial(integrand.expand, tile, held)
-    search = find_mode(expand, algebra, tile, start, fallback, max_steps)
+    search = find_mode(expand, algebra, tile, start, fallback, effort)
     search = jax.tree.map(lambda x: checkpoint_name(x, SAVED), search)
 
     found = search.status == Status.OK

@@ -12,9 +12,18 @@ from glmm_jax.engine.derivatives import select
 from glmm_jax.engine.status import Status
 from glmm_jax.engine.tiling import Tile, materialise
 
-MAX_STEPS = 300
-
 Expansion = Callable[[Vector], tuple[jax.Array, Vector, Any]]
+
+
+class Effort(NamedTuple):
+    """How hard to search. A start whose squared Newton decrement is under `near` needs just its one full step."""
+
+    max_steps: Any = 300
+    near: Any = 0.0
+
+
+# For differences of the gradient, which that step leaves with an error of second order.
+NEARBY = Effort(near=1e-8)
 
 
 class Search(NamedTuple):
@@ -32,7 +41,7 @@ class _State(NamedTuple):
 
 
 def find_mode(
-    expand: Expansion, algebra: Algebra, tile: Tile, start: Vector, fallback: Vector, max_steps: Any = MAX_STEPS
+    expand: Expansion, algebra: Algebra, tile: Tile, start: Vector, fallback: Vector, effort: Effort = Effort()
 ) -> Search:
     """Maximise h from `start`, or from `fallback` where h is not finite there.
 
@@ -67,7 +76,7 @@ def find_mode(
 
         # Without a true mode (h = -b⁴, or -exp(b)) the decrement vanishes too, but the curvature never settles.
         settled = ~started | ((new.volume - old.volume) ** 2 * new.slope <= tolerance * old.slope * new.volume**2)
-        converged = (new.volume > 0) & (new.slope < tolerance) & settled
+        converged = (new.volume > 0) & (new.slope < jnp.maximum(tolerance, effort.near * ~started)) & settled
         # Down an exponential wall Newton gains one unit a step: lengthen while the slope stays steep.
         steep = started & (new.slope > 100) & (4 * algebra.dot(gradient, old.step) > old.slope)
         reach = 100 * jnp.sqrt((1 + algebra.dot(trial, trial)) / algebra.dot(new.step, new.step))
@@ -88,7 +97,7 @@ def find_mode(
     zeros = jnp.zeros(tile.live.shape, dtype)
     still = Ascent(jax.tree.map(jnp.zeros_like, start), zeros, zeros)
     state = _State(start, zeros - jnp.inf, still, tile.live.astype(dtype), jnp.int32(0))
-    state = lax.while_loop(lambda s: (s.length.max() > 0) & (s.steps < max_steps), try_step, state)
+    state = lax.while_loop(lambda s: (s.length.max() > 0) & (s.steps < effort.max_steps), try_step, state)
     finished, definite = state.length == 0, state.ascent.volume > 0
     status = jnp.where(finished & ~definite, int(Status.NOT_POSITIVE_DEFINITE), int(Status.NOT_CONVERGED))
     status = jnp.where(state.height == -jnp.inf, int(Status.ZERO_AT_START), status)

@@ -19,7 +19,7 @@ from glmm_jax.engine.integrand import Parts
 from glmm_jax.engine.lapack import FACTORISATIONS
 from glmm_jax.engine.log_weights import safe_shift
 from glmm_jax.engine.loops import opaque
-from glmm_jax.engine.points import REPLICATES, Draws, Points
+from glmm_jax.engine.points import REPLICATES, Draws, Grid, Points
 from glmm_jax.engine.status import Status
 from glmm_jax.engine.tiling import Tile, materialise, rows_per_tile
 
@@ -71,6 +71,8 @@ def chunk_size(integrand: Reducible, tile: Tile, points: Points, value_only: boo
     # Making draws takes many small steps. Without partial derivatives to hold, a CPU does better on many at once.
     bulk = value_only and isinstance(points, Draws) and points.static_count and jax.default_backend() == "cpu"
     wanted = min(max((64 if bulk else 1) * rows_per_tile() // tile.mask.size, 1), points.static_count or 16, 256)
+    if wanted < 8 and isinstance(points, Grid) and jax.default_backend() == "cpu":
+        return 1  # the sums over a chunk cost more than so few points save
     return 1 << (wanted.bit_length() - 1)
 
 

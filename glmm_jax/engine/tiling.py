@@ -26,6 +26,27 @@ def rows_per_tile() -> int:
     return 4095 if jax.default_backend() == "cpu" else 2**21
 
 
+class Room(NamedTuple):
+    """The most rows and slots that a tile should have, and the fewest rows.
+
+    With no least, tiles fit the data snugly. With one, they come in few shapes, so that other data reuse the code.
+    """
+
+    rows: int
+    slots: int
+    least: int = 0
+
+    def round(self, strips: int, width: int) -> int:
+        return round_up(max(strips, -(-self.least // width)), 1) if self.least else round_up(strips)
+
+
+def reusable(room: Room, cheap: bool) -> Room:
+    """Where rows are `cheap`, a CPU is as fast on tiles so small that padding any data to fill one costs little."""
+    if jax.default_backend() != "cpu":
+        return room._replace(least=2**14)
+    return Room(min(room.rows, 1023), room.slots, 1023) if cheap else room._replace(least=64)
+
+
 class Placement(NamedTuple):
     """Which subjects and rows go into a tile, or into several along a leading axis."""
 
@@ -112,33 +133,42 @@ def whole_subject_classes(classes: SizeClasses) -> list[tuple[int, int, int]]:
 
 
 @lru_cache(maxsize=32)
-def unsplit_block(width: int, first: int, count: int, budget: int, max_slots: int) -> Block:
+def unsplit_block(width: int, first: int, count: int, room: Room) -> Block:
     """One strip for each subject."""
-    slots = min(round_up(count), _round_down(min(max_slots, max(budget // width, 1))))
+    if room.least:
+        width = round_up(width + width % 2 * (width > 4))
+    slots = min(room.round(count, width), _round_down(min(room.slots, max(room.rows // width, 1))))
     ranks = np.arange(-(-count // slots) * slots, dtype=np.int32)
     return Block(width, Placement(np.where(ranks < count, first + ranks, -1).reshape(-1, slots), None, None))
 
 
 @lru_cache(maxsize=32)
-def row_block(classes: SizeClasses, budget: int, max_slots: int) -> Block:
+def row_block(classes: SizeClasses, room: Room) -> Block:
     """The cheapest layout for a likelihood that is a sum over rows."""
     sizes, counts = np.array(classes).T
     width = cheapest_width(sizes, counts)
     if sizes[0] <= _MAX_UNSPLIT and sizes[0] * counts.sum() <= _strips_cost(sizes, counts, width):
-        return unsplit_block(max(int(sizes[0]), 1), 0, int(counts.sum()), budget, max_slots)
+        return unsplit_block(max(int(sizes[0]), 1), 0, int(counts.sum()), room)
     strips = np.repeat(-(-sizes // width), counts)
-    n_tiles = max(-(-strips.sum() // max(_round_down(budget // width) - 1, strips[0])), -(-len(strips) // max_slots))
+    # Tiles fill evenly only if each has room for a few of the largest subjects.
+    rows = room.rows if 4 * sizes[0] <= room.rows or not room.least else max(room.rows, rows_per_tile())
+    usual = _round_down(rows // width)
+    n_tiles = max(-(-strips.sum() // max(usual - max(strips[-1], 1), strips[0])), -(-len(strips) // room.slots))
     tile = balance(strips, n_tiles)
 
     ranks = np.argsort(tile, kind="stable")
     slot = rank_within(tile[ranks])
-    slot_table = np.full((n_tiles, round_up(slot.max() + 1)), -1, np.int32)
-    slot_table[tile[ranks], slot] = ranks
-
     of_strip = np.repeat(np.arange(len(ranks)), strips[ranks])
     strip_tile = tile[ranks][of_strip]
     lane = rank_within(strip_tile)
-    owner = np.zeros((n_tiles, round_up(lane.max() + 1)), np.int32)
+    n_lanes, n_slots = round_up(lane.max() + 1), round_up(slot.max() + 1)
+    if room.least:
+        n_lanes = max(n_lanes, min(room.round(n_lanes, width), usual) if rows == room.rows else usual)
+        n_slots = max(n_slots, min(round_up(max(n_slots, n_lanes * len(strips) // strips.sum()), 1), room.slots))
+
+    slot_table = np.full((n_tiles, n_slots), -1, np.int32)
+    slot_table[tile[ranks], slot] = ranks
+    owner = np.zeros((n_tiles, n_lanes), np.int32)
     offset = np.full_like(owner, sizes[0])  # past every subject's rows, so spare strips are masked
     owner[strip_tile, lane] = slot[of_strip]
     offset[strip_tile, lane] = width * rank_within(of_strip)

@@ -13,6 +13,7 @@ from jax import lax
 
 from glmm_jax.engine.integrand import Integrand, Parts
 from glmm_jax.engine.kernel import find_peak, integrate_peak
+from glmm_jax.engine.mode_search import Effort
 from glmm_jax.engine.points import Points
 from glmm_jax.engine.tiling import Tile
 
@@ -56,7 +57,7 @@ def evaluate_batch(
     starts: Any,
     default_start: Any,
     points: Points | None,
-    max_steps: jax.Array,
+    effort: Effort,
 ) -> Outcome:
     """With scores, `theta` has a row for each tile, so that one call can serve several responses."""
 
@@ -79,7 +80,7 @@ def evaluate_batch(
 
         def total(varying: Parts) -> tuple[jax.Array, Outcome]:
             merged = Parts(*({**old, **new} for old, new in zip(shared, varying, strict=True)))
-            peak = find_peak(integrand, merged, fixed, tile, start, default_start, max_steps)
+            peak = find_peak(integrand, merged, fixed, tile, start, default_start, effort)
             out = integrate_peak(integrand, tile, peak, points)
             algebra = integrand.algebra_on(tile)
             spread = algebra.to_modes(algebra.spread(peak.frame.root))

@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import formulaic
@@ -139,19 +140,33 @@ def _check_size(terms: Sequence[Term], variables: Mapping[str, Variable], rows: 
 
 
 def _model_spec(terms: Sequence[Term], variables: Mapping[str, Variable]) -> Any:
-    """Formulaic's layout, from one stand-in row. It only looks variables up, and so evaluates no text."""
-
-    def stand_in(value: Variable) -> Any:
+    def outline(value: Variable) -> tuple[bool, tuple[Any, ...] | None]:
         if isinstance(value, Factor):
-            return pd.Series(pd.Categorical.from_codes([0], pd.Index([str(level) for level in value.levels])))
-        return {suffix: np.zeros(1) for suffix in value} if isinstance(value, dict) else np.zeros(1)
-
-    def lookups(term: Term) -> Any:
-        factors = [formulaic_types.Factor(node.label, eval_method="lookup") for node in term]
-        return formulaic_types.Term(factors or [formulaic_types.Factor("1", eval_method="literal")])
+            return True, tuple(str(level) for level in value.levels)
+        return False, tuple(value) if isinstance(value, dict) else None
 
     if "1" in variables:
         raise DataError("A predictor cannot be named '1', which stands for the intercept. Rename the column.")
+    labels = tuple(tuple(node.label for node in term) for term in terms)
+    return _layout(labels, tuple((label, *outline(value)) for label, value in variables.items()))
+
+
+@lru_cache(maxsize=64)
+def _layout(terms: tuple[tuple[str, ...], ...], variables: tuple[tuple[str, bool, Any], ...]) -> Any:
+    """Formulaic's layout, from one stand-in row. It only looks variables up, and so evaluates no text.
+
+    Each variable comes with whether it is a factor, and with its levels or the suffixes of its columns.
+    """
+
+    def stand_in(is_factor: bool, names: Any) -> Any:
+        if is_factor:
+            return pd.Series(pd.Categorical.from_codes([0], pd.Index(list(names))))
+        return np.zeros(1) if names is None else {suffix: np.zeros(1) for suffix in names}
+
+    def lookups(term: tuple[str, ...]) -> Any:
+        factors = [formulaic_types.Factor(label, eval_method="lookup") for label in term]
+        return formulaic_types.Term(factors or [formulaic_types.Factor("1", eval_method="literal")])
+
     spec = formulaic.ModelSpec(formulaic.SimpleFormula(map(lookups, terms)), output="numpy", na_action="ignore")
-    context = {label: stand_in(value) for label, value in variables.items()}
+    context = {label: stand_in(*outline) for label, *outline in variables}
     return spec.get_model_matrix(pd.DataFrame(index=pd.RangeIndex(1)), context=context).model_spec
