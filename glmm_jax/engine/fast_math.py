@@ -79,9 +79,14 @@ def _exp(x: jax.Array, minus_one: bool) -> jax.Array:
     k = lax.floor(x * (1 / math.log(2)) + 0.5)
     r = (x - k * _LOG_2_HIGH) - k * _LOG_2_LOW
     square = r * r
-    even, odd = ((square * _PADE[6] + _PADE[4]) * square + _PADE[2]) * square + 1, r * ((square * _PADE[5] + _PADE[3]) * square + _PADE[1])
+    even, odd = (
+        ((square * _PADE[6] + _PADE[4]) * square + _PADE[2]) * square + 1,
+        r * ((square * _PADE[5] + _PADE[3]) * square + _PADE[1]),
+    )
     # 2^(k - 1), which is in range for every finite result; 0 where that would be subnormal.
-    half = lax.bitcast_convert_type(lax.bitcast_convert_type(lax.max(k, -1022.0) + (2.0**52 + 1022), np.int64) << 52, np.float64)
+    half = lax.bitcast_convert_type(
+        lax.bitcast_convert_type(lax.max(k, -1022.0) + (2.0**52 + 1022), np.int64) << 52, np.float64
+    )
     above = (half - 0.5) * even + (half + 0.5) * odd if minus_one else half * (even + odd)
     return above / (0.5 * (even - odd))
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from glmm_jax.engine.curvature import Algebra, Ascent, Vector
@@ -20,6 +21,10 @@ class Effort(NamedTuple):
 
     max_steps: Any = 300
     near: Any = 0.0
+
+    def numbers(self, dtype: Any) -> "Effort":
+        """As an argument of compiled code."""
+        return Effort(np.int32(self.max_steps), dtype.type(self.near))
 
 
 # For differences of the gradient, which that step leaves with an error of second order.

@@ -49,7 +49,9 @@ def stage_by_row(program: Program, values: Values, width: int) -> Values:
         return program.stage(values)
     by_row = program.descendants(n for n in program.inputs if program.depth(n, values[n]) == 2)
     early = Program(program.steps, tuple(n for n in program.outputs if n not in by_row), program.types).pruned()
-    return dict(zip(program.outputs, _with_repeats(per_strip, per_row, values, width), strict=True)) | early.stage(values)
+    return dict(zip(program.outputs, _with_repeats(per_strip, per_row, values, width), strict=True)) | early.stage(
+        values
+    )
 
 
 def _on_cpu() -> bool:

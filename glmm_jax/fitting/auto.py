@@ -185,5 +185,5 @@ class Ladder:
 def sampling_error(point: Point, weights: np.ndarray) -> float:
     """The root mean square error of the total: independent noise, and the bias of the log of an unbiased estimate."""
     errors = np.where(weights > 0, point.per_subject("standard_error"), 0)
-    rms = np.hypot(np.linalg.norm(weights * errors), weights @ errors**2 / 2)
+    rms = np.hypot(np.sqrt(((weights * errors) ** 2).sum()), (weights * errors**2).sum() / 2)
     return max(float(rms), np.spacing(abs(point.value)))

@@ -72,9 +72,7 @@ def evaluate_batch(
         common_varying, pull_back, common = jax.vjp(share, theta, has_aux=True)
 
     def one_tile(index: jax.Array) -> Outcome:
-        tile, fixed, weights, start = jax.tree.map(
-            partial(_entry, index), (*batch[1:], starts)
-        )
+        tile, fixed, weights, start = jax.tree.map(partial(_entry, index), (*batch[1:], starts))
         own = _entry(index, theta) if with_scores else theta
         varying, shared = share(own) if with_scores else (common_varying, common)
 
@@ -102,7 +100,9 @@ def evaluate_batch(
 
     def store(index: jax.Array, outcomes: Outcome) -> Outcome:
         return jax.tree.map(
-            lambda stack, x: lax.dynamic_update_index_in_dim(stack, x, index, 0, allow_negative_indices=False), outcomes, one_tile(index)
+            lambda stack, x: lax.dynamic_update_index_in_dim(stack, x, index, 0, allow_negative_indices=False),
+            outcomes,
+            one_tile(index),
         )
 
     one_tile = jax.jit(one_tile)  # traced once, for its shapes and for the loop

@@ -17,7 +17,7 @@ from glmm_jax.engine.shards import Part
 from glmm_jax.engine.status import has_value
 from glmm_jax.fitting.batch_kernel import Batch, Outcome, precompute
 
-_TILES_PER_BATCH = 8  # enough that dispatch, which holds Python's lock, is a small part of a call
+_ROWS_PER_BATCH, _MAX_TILES = 2**16, 64  # enough that dispatch, which holds Python's lock, is a small part of a call
 
 
 class Work(NamedTuple):
@@ -43,8 +43,7 @@ def send(tree: Any, device: Any) -> Any:
 def divide(piece: Piece, part: Part, workers: int) -> list[tuple[Piece, Part, np.ndarray, int]]:
     """Arguments of `prepare`: batches of about equal work, in a number that the workers can share evenly."""
     n_tiles, rows = piece.block.n_tiles, piece.block.shape[0] * piece.block.shape[-1]
-    size = _TILES_PER_BATCH if on_cpu() and rows < 8 * tiling.rows_per_tile() else 1
-    size *= 4 if on_cpu() and 4 * rows <= tiling.rows_per_tile() else 1  # room for other responses' tiles
+    size = min(max(_ROWS_PER_BATCH // rows, 1), _MAX_TILES) if on_cpu() else 1
     count = min(-(-n_tiles // (size * workers)) * workers, n_tiles)
     piece = replace(piece, integrand=_first_seen(piece.integrand), inputs=send(piece.inputs, part.device))
     return [(piece, part, tiles, size) for tiles in np.array_split(np.arange(n_tiles), count)]

@@ -11,7 +11,7 @@ from glmm_jax.engine.binding import check_arguments, elimination_order
 from glmm_jax.engine.data import GroupedData
 from glmm_jax.engine.marginal import describe_missing
 from glmm_jax.engine.model import Model
-from glmm_jax.engine.rules import Importance, Laplace, Rule, points_for
+from glmm_jax.engine.rules import Importance, Laplace, Quadrature, Rule, points_for
 from glmm_jax.engine.status import describe, has_value
 from glmm_jax.fitting import plateaus
 from glmm_jax.fitting.ascent import ascend
@@ -135,15 +135,18 @@ class _Estimation:
         data, size = objective.data, len(parameters.start)
         start, self.resumes_near_maximum = trail.start
 
-        rule = Ladder.first_rule if isinstance(method, Auto) else method
-        (self.point,) = objective.from_modes(start, rule, [None])
-        if not np.isfinite(self.point.value):
-            cause = self._explain_failure(self.point)
-            raise ValueError(f"The likelihood cannot be computed at the starting parameters.\n{cause}")
+        # Laplace's approximation leads most of the way to the maximum under a costly grid, in the same program.
+        grid = isinstance(method, Quadrature) and objective.count_points(method) > 20
+        leads = climb is ascend and max_steps > 100 and not self.resumes_near_maximum
+        self.last_rule = (
+            method if isinstance(method, Rule) and grid and leads and objective.cost(method) > _COSTLY else None
+        )
+        rule = Ladder.first_rule if isinstance(method, Auto) or self.last_rule else method
+        self.point = self._usable(*objective.from_modes(start, rule, [None]))
         if not start.all():  # some libraries' gradients are wrong at a logit of exactly zero
             nudged = objective(start + 1e-30 * np.sqrt(np.arange(2, size + 2)), self.point)
             self.point = nudged if np.isfinite(nudged.value) else self.point
-        self.metric = (first_metric if size <= MAX_DENSE else Metric)(self.point, objective)
+        self.metric = self._first_metric()
         # Standard errors are measured where the ascent stops, and vary less with θ the more subjects there are.
         self.tolerance = float(np.clip(1e-11 * objective.n_groups, 1e-10, 1e-6))
         self.limit = _CONVERGED
@@ -158,6 +161,8 @@ class _Estimation:
         if self.ladder is not None:
             self._ascend(np.inf if self.resumes_near_maximum else 0.1)
             self._climb_ladder()
+        elif self.last_rule is not None:
+            self._approach(self.last_rule)
         searches = 0 if self.objective.model.concave else 3
         for round_ in range(_MAX_ROUNDS):
             moved = self._ascend(self.tolerance)
@@ -177,6 +182,24 @@ class _Estimation:
         else:
             self._measure()
         return self._result()
+
+    def _approach(self, rule: Rule) -> None:
+        start = self.point
+        self._ascend(1.0)
+        self.point = self.objective(self.point.theta, self.point, rule)
+        if not np.isfinite(self.point.value):
+            self.point = self._usable(self.objective(start.theta, start, rule))
+            self.metric = self._first_metric()
+
+    def _usable(self, start: Point) -> Point:
+        if not np.isfinite(start.value):
+            raise ValueError(
+                f"The likelihood cannot be computed at the starting parameters.\n{self._explain_failure(start)}"
+            )
+        return start
+
+    def _first_metric(self) -> Metric:
+        return (first_metric if len(self.point.theta) <= MAX_DENSE else Metric)(self.point, self.objective)
 
     def _explain_failure(self, point: Point) -> str:
         data = self.objective.data

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from glmm_jax.engine.mode_search import NEARBY, Effort
 from glmm_jax.fitting.metrics import DenseMetric, inverse_root, units
 from glmm_jax.fitting.objective import Objective, Point
 
@@ -42,10 +43,10 @@ def measure(objective: Objective, point: Point, metric: DenseMetric, rough: bool
     single = objective.data.dtype == np.float32
     large = objective.n_groups >= _MANY_SUBJECTS or objective.cost(point.rule) >= _COSTLY
     sides = (1,) if (large or rough) and not single else (1, -1)
-    fraction = 0.1 if single else 1e-3 * len(sides)
+    fraction, effort = 0.1 if single else 1e-3 * len(sides), NEARBY if large else Effort()
     for _ in range(3):
         basis, flat = _basis(metric.information, units(point.theta))
-        changes = np.array([_gradient_changes(objective, point, side * fraction * basis.T) / side for side in sides])
+        changes = np.array([_gradient_changes(objective, point, s * fraction * basis.T, effort) / s for s in sides])
         known = np.isfinite(changes)
         curvature = -np.where(known, changes, 0).sum(0) / np.maximum(known.sum(0), 1) @ basis / fraction
         # The slope along a flat direction is mostly rounding, so its cross terms come from stepping along it.
@@ -73,9 +74,9 @@ def _basis(information: np.ndarray, size: np.ndarray) -> tuple[np.ndarray, np.nd
     return basis / np.maximum(excess, 1), excess > 1
 
 
-def _gradient_changes(objective: Objective, point: Point, steps: np.ndarray) -> np.ndarray:
+def _gradient_changes(objective: Objective, point: Point, steps: np.ndarray, effort: Effort) -> np.ndarray:
     changes = np.full(steps.shape, np.nan)
-    for k, moved in enumerate(objective.many(list(point.theta + steps), point)):
+    for k, moved in enumerate(objective.many(list(point.theta + steps), point, effort=effort)):
         if np.isfinite(moved.value):
             changes[k] = moved.gradient - point.gradient
     return changes

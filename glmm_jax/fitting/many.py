@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from glmm_jax.engine.data import GroupedData, to_device
+from glmm_jax.engine.mode_search import Effort
 from glmm_jax.engine.model import Model
 from glmm_jax.engine.rules import Importance, Laplace
 from glmm_jax.fitting.auto import Auto, Ladder, sampling_error
@@ -57,7 +58,9 @@ class Batcher:
             return
         with Objective(model, parameters, data, settings.log_prior) as objective:
             if objective.batch_sizes():
-                objective.from_modes(parameters.start, self._rule, [None], 0)  # compiled here, and not on every thread
+                objective.from_modes(
+                    parameters.start, self._rule, [None], Effort(0)
+                )  # compiled here, and not on every thread
                 self._layout, size = Layout(objective), len(parameters.start)
                 each = data.n_rows * size + data.n_subjects * size**2
                 self.chunk_size = int(np.clip(_CHUNK_NUMBERS // each, 1, _MAX_CHUNK))

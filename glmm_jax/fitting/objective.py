@@ -10,7 +10,7 @@ import numpy as np
 
 from glmm_jax.engine.binding import Piece, bind
 from glmm_jax.engine.data import GroupedData
-from glmm_jax.engine.mode_search import MAX_STEPS
+from glmm_jax.engine.mode_search import Effort
 from glmm_jax.engine.model import Model
 from glmm_jax.engine.points import any_count
 from glmm_jax.engine.precision import full_products
@@ -34,13 +34,19 @@ class Objective:
     """Use as a context manager, in 64-bit mode. Evaluations start from an earlier point's modes."""
 
     def __init__(
-        self, model: Model, parameters: Parameters, data: GroupedData, log_prior: Callable[[Any], Any] | None
+        self,
+        model: Model,
+        parameters: Parameters,
+        data: GroupedData,
+        log_prior: Callable[[Any], Any] | None,
+        snug: bool = False,
     ) -> None:
+        """`snug` tiles waste no work on padding, but their compiled code serves no other data."""
         self.model, self.data, self.evaluations = model.reparameterised(parameters.to_params), data, 0
         self.on_evaluation: Callable[[Point], None] = lambda point: None
         theta = parameters.start.astype(data.dtype)
         with full_products(data.dtype):
-            self.problem = bind(self.model, theta, outline(data))
+            self.problem = bind(self.model, theta, outline(data), reusable=not snug)
         self.prior = None if log_prior is None else bind_prior(log_prior, parameters, theta)
         self.weights: np.ndarray = np.asarray(data.weights)
         self.n_subjects = int(np.count_nonzero(self.weights))
@@ -50,7 +56,7 @@ class Objective:
         own = parts(data)
         self._workers = usable_cores() if batches.on_cpu() else _FEEDERS * len(own)
         self._pool = ThreadPoolExecutor(self._workers)
-        self._settings: dict[tuple[Rule, int], dict[Any, Any]] = {}
+        self._settings: dict[tuple[Rule, Effort], dict[Any, Any]] = {}
         shared = max(sum(t.size(t.varying) for t in piece.integrand.terms) for piece in self.problem.pieces)
         self._with_scores = 0 < len(theta) <= _MAX_SCORED and 0 < shared <= _MAX_SCORED_INTERMEDIATES
         share = -(-self._workers // len(own))
@@ -88,17 +94,17 @@ class Objective:
     def __call__(self, theta: np.ndarray, near: Point, rule: Rule | None = None) -> Point:
         return next(self.many([theta], near, rule))
 
-    def many(self, thetas: Sequence[np.ndarray], near: Point, rule: Rule | None = None) -> Iterator[Point]:
+    def many(
+        self, thetas: Sequence[np.ndarray], near: Point, rule: Rule | None = None, effort: Effort = Effort()
+    ) -> Iterator[Point]:
         """Several points: together on small data, so that every core has work, and one at a time on large."""
         starts, at_once = [out.mode for out in near._outcomes], max(4 * self._workers // len(self._work), 1)
         at_once = 1 if self.data.spans_processes else at_once  # their numbers of cores may differ
         for first in range(0, len(thetas), at_once):
             requests = [(theta, starts) for theta in thetas[first : first + at_once]]
-            yield from self._evaluate(requests, rule or near.rule, MAX_STEPS)
+            yield from self._evaluate(requests, rule or near.rule, effort)
 
-    def from_modes(
-        self, theta: np.ndarray, rule: Rule, modes: Sequence[Any], max_steps: int = MAX_STEPS
-    ) -> list[Point]:
+    def from_modes(self, theta: np.ndarray, rule: Rule, modes: Sequence[Any], effort: Effort = Effort()) -> list[Point]:
         """One point for each set of starting modes, laid out like `Estimate.modes`.
 
         NaN, or None for them all, asks for the model's own start.
@@ -112,10 +118,10 @@ class Objective:
                 modes = jax.tree.map(lambda x: np.full((1, len(x)), np.nan), self.problem.default_start)
             return [jax.tree.map(placed, work.places, modes) for work in self._work]
 
-        return self._evaluate([(theta, by_batch(start)) for start in modes], rule, max_steps)
+        return self._evaluate([(theta, by_batch(start)) for start in modes], rule, effort)
 
-    def _evaluate(self, requests: list[tuple[np.ndarray, list[Any]]], rule: Rule, max_steps: int) -> list[Point]:
-        settings, n = self._settings_for(rule, max_steps), len(self._work)
+    def _evaluate(self, requests: list[tuple[np.ndarray, list[Any]]], rule: Rule, effort: Effort) -> list[Point]:
+        settings, n = self._settings_for(rule, effort), len(self._work)
         thetas, outcomes = np.array([theta for theta, _ in requests]), list[Outcome]()
 
         def run(job: tuple[Work, np.ndarray, Any]) -> tuple[Outcome, Any]:
@@ -145,14 +151,14 @@ class Objective:
             total = np.sum(totals, axis=0)
         return [self._point(theta, rule, total[k], outcomes[k * n : (k + 1) * n]) for k, theta in enumerate(thetas)]
 
-    def _settings_for(self, rule: Rule, max_steps: int) -> dict[Any, Any]:
+    def _settings_for(self, rule: Rule, effort: Effort) -> dict[Any, Any]:
         """The last arguments of `evaluate_batch`, on each device."""
-        if (rule, max_steps) not in self._settings:
+        if (rule, effort) not in self._settings:
             points = points_for(rule, self.problem.order, self.model.coordinates.size, self.data.dtype)
-            settings = self.problem.default_start, points and any_count(points), np.int32(max_steps)
+            settings = self.problem.default_start, points and any_count(points), effort.numbers(self.data.dtype)
             devices = {work.device for work in self._work}
-            self._settings[rule, max_steps] = {device: jax.device_put(settings, device) for device in devices}
-        return self._settings[rule, max_steps]
+            self._settings[rule, effort] = {device: jax.device_put(settings, device) for device in devices}
+        return self._settings[rule, effort]
 
     def _point(self, theta: np.ndarray, rule: Rule, total: np.ndarray, outcomes: list[Outcome]) -> Point:
         (log_prior,), (slope,) = self.prior(theta[None].astype(self.data.dtype)) if self.prior else ([0.0], [0.0])

@@ -5,12 +5,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from glmm_jax.engine.mode_search import Effort
 from glmm_jax.engine.rules import Laplace, Quadrature
 from glmm_jax.engine.status import Status
 from glmm_jax.fitting.objective import Objective, Point
 
 _NEGLIGIBLE = np.log(1e-3)  # a mode's mass, relative to the one in use
-_SEARCH_STEPS = 25
+_BRIEFLY = Effort(max_steps=25)
 _SMALL_DATA = 20_000  # rows; below this, more starts cost next to nothing
 
 
@@ -34,7 +35,7 @@ def search_again(objective: Objective, point: Point) -> tuple[np.ndarray, Any]:
     for reach in reaches:
         offset = reach * rng.choice([-1, 1], modes.shape)
         starts = [_laid_out(start, trees[0]) for start in (modes + offset, modes - offset)]
-        for trial in objective.from_modes(point.theta, rule, starts, _SEARCH_STEPS):
+        for trial in objective.from_modes(point.theta, rule, starts, _BRIEFLY):
             found, found_mass = _flatten(trial.per_subject("mode")), trial.per_subject("log_likelihood")
             moved = np.bincount(subject, np.abs(found - modes) > 0.5 * spread) > 0
             elsewhere = counted & (trial.per_subject("status") == Status.OK) & moved

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from glmm_jax.engine.mode_search import Effort
 from glmm_jax.engine.rules import Rule
 from glmm_jax.fitting.auto import Auto, Ladder
 from glmm_jax.fitting.information import Information
@@ -58,16 +59,18 @@ class _Memory:
     def __call__(self, theta: np.ndarray, near: _Point, rule: Rule | None = None) -> _Point:
         return self.many([theta], near, rule)[0]
 
-    def many(self, thetas: Sequence[np.ndarray], near: _Point, rule: Rule | None = None) -> list[_Point]:
+    def many(
+        self, thetas: Sequence[np.ndarray], near: _Point, rule: Rule | None = None, effort: Effort = Effort()
+    ) -> list[_Point]:
         try:
             return [self.answers[rule or near.rule, theta.tobytes()] for theta in thetas]
         except KeyError:
             raise _Unanswered(rule or near.rule, thetas) from None
 
-    def from_modes(self, theta: np.ndarray, rule: Rule, modes: Sequence[np.ndarray], max_steps: int) -> list[_Point]:
+    def from_modes(self, theta: np.ndarray, rule: Rule, modes: Sequence[np.ndarray], effort: Effort) -> list[_Point]:
         if self.found:
             return self.found.pop(0)
-        self.searches.append((modes, rule, max_steps))
+        self.searches.append((modes, rule, effort))
         return []
 
 
@@ -122,11 +125,11 @@ class Checks:
         self._run(points, lambda k: search_again(self._memories[k], points[k]))  # to learn where the searches start
         for k in points:
             memory = self._memories[k]
-            _, rule, max_steps = memory.searches[0]
+            _, rule, effort = memory.searches[0]
             starts = [start for modes, *_ in memory.searches for start in modes]
             own = np.full(len(starts), k)
             found = lockstep.stack(
-                own, lockstep.points.theta[own], rule, jax.tree.map(lambda *x: np.stack(x), *starts), max_steps
+                own, lockstep.points.theta[own], rule, jax.tree.map(lambda *x: np.stack(x), *starts), effort
             )
             trials = (_Point(found, place, rule) for place in range(len(starts)))
             memory.found = [[next(trials) for _ in modes] for modes, *_ in memory.searches]

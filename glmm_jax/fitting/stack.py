@@ -10,7 +10,7 @@ import numpy as np
 from glmm_jax.engine import tiling
 from glmm_jax.engine.binding import Piece
 from glmm_jax.engine.data import take
-from glmm_jax.engine.mode_search import MAX_STEPS
+from glmm_jax.engine.mode_search import Effort
 from glmm_jax.engine.points import any_count
 from glmm_jax.engine.rules import Rule, points_for
 from glmm_jax.engine.status import Status
@@ -106,13 +106,13 @@ class Stack:
         self._fixed = [self._precompute(cut, columns, len(tasks)) for cut in layout.cuts]
 
     def __call__(
-        self, which: np.ndarray, theta: np.ndarray, rule: Rule, modes: Any, max_steps: int = MAX_STEPS
+        self, which: np.ndarray, theta: np.ndarray, rule: Rule, modes: Any, effort: Effort = Effort()
     ) -> Points:
         """The responses `which`, which may repeat, with their searches started at `modes`."""
         objective, layout, matrix = self.objective, self.layout, self._matrix[which]
         points = points_for(rule, objective.problem.order, objective.model.coordinates.size, objective.data.dtype)
         points = points and any_count(points)
-        settings = jax.device_put((objective.problem.default_start, points, np.int32(max_steps)))
+        settings = jax.device_put((objective.problem.default_start, points, effort.numbers(objective.data.dtype)))
         common = self._shift[which] + np.einsum("rij,rj->ri", matrix, theta)
         parts = [
             _evaluate(cut, fixed, which, common, modes, settings)

@@ -10,6 +10,7 @@ from glmm_jax.engine.rules import Importance, Laplace, Rule, check_rule
 from glmm_jax.families import Family, Link, get_family
 from glmm_jax.fitting.auto import Auto
 from glmm_jax.fitting.estimation import estimate
+from glmm_jax.fitting.threads import one_blas_thread
 from glmm_jax.formula import report
 from glmm_jax.formula.design import Design, build_design
 from glmm_jax.formula.errors import FormulaError
@@ -93,6 +94,7 @@ def check_options(method: Rule | Auto, hurdle: bool, reml: bool, weights: None) 
         check_rule(method)
 
 
+@one_blas_thread()
 def read_design(
     formula: str,
     frame: Any,
@@ -141,7 +143,8 @@ def fit_design(
     progress: bool | None,
     resume: Any = None,
 ) -> FormulaFit:
-    submodels, shape = start_submodels(design, outcome, build_submodels(design, outcome))
+    with one_blas_thread():
+        submodels, shape = start_submodels(design, outcome, build_submodels(design, outcome))
     method, exact = choose_method(design, is_linear(outcome.family, submodels), method, reml)
     model, data = build_model(outcome.family, submodels), build_data(design, outcome, submodels)
     log_prior = restriction(submodels, data) if reml else None

@@ -54,13 +54,16 @@ def _effects_in_mean_only(submodels: dict[str, Submodel]) -> bool:
 
 
 def start_params(submodels: dict[str, Submodel], shape: np.ndarray) -> dict[str, Any]:
+    def start(effects: Effects, share: float) -> np.ndarray:
+        # Whitened columns each add their variance to every row, and slopes mostly add less than an intercept.
+        sd = effects.start_sd or share / math.sqrt(min(effects.basis.size, 4))
+        if effects.basis.constant and effects.basis.size > 1 and effects.structure.name in ("us", "diag"):
+            return np.append(share, effects.structure.start(0.6 * sd)[1:])
+        return effects.structure.start(sd)
+
     def random(role: str, submodel: Submodel) -> list[np.ndarray]:
-        # Whitened columns each add their variance to every row.
         sd = _START_SD if role == "mean" else _START_SD / 2
-        return [
-            e.structure.start(e.start_sd or sd / math.sqrt(min(e.basis.size, 4) * len(submodel.effects)))
-            for e in submodel.effects
-        ]
+        return [start(effects, sd / math.sqrt(len(submodel.effects))) for effects in submodel.effects]
 
     params: dict[str, Any] = {role: np.zeros(submodel.basis.size) for role, submodel in submodels.items()}
     return params | {"random": {role: random(role, submodel) for role, submodel in submodels.items()}, "shape": shape}

@@ -39,7 +39,11 @@ def test_any_labels_in_any_row_order(labels, order, container):
     assert_allclose(gj.integrate(m.GAUSSIAN, m.PARAMS, data).log_likelihood, expected, rtol=1e-12)
 
 
-@given(st.lists(st.integers(0, 12) | st.integers(0, 400), min_size=1, max_size=60).filter(any), st.integers(1, 64), st.sampled_from([0, 16, 128]))
+@given(
+    st.lists(st.integers(0, 12) | st.integers(0, 400), min_size=1, max_size=60).filter(any),
+    st.integers(1, 64),
+    st.sampled_from([0, 16, 128]),
+)
 def test_tiles_hold_every_row_once(sizes, max_slots, least):
     by = np.repeat(np.arange(len(sizes)), sizes)
     data = jax.tree.map(np.asarray, gj.group(by, by, subjects=dict.fromkeys(range(len(sizes)), 0)))

@@ -1,0 +1,36 @@
+"""Keep NumPy's linear algebra to one thread while a fit is being set up.
+
+Its products here are tall and thin, and gain nothing from more. But once woken, OpenBLAS's threads spin for a tenth of
+a second, on the cores that the tiles need.
+"""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+
+from threadpoolctl import ThreadpoolController
+
+_lock, _limit, _users = threading.Lock(), ExitStack(), 0
+
+
+@cache
+def _controller() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """The limit is the whole process's, so it is set by the first of several callers and lifted by the last."""
+    global _users
+    with _lock:
+        if not _users:
+            _limit.enter_context(_controller().limit(limits=1, user_api="blas"))
+        _users += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _users -= 1
+            if not _users:
+                _limit.close()
