@@ -112,7 +112,7 @@ def bind(model: Model, params: Any, data: GroupedData, reusable: bool = False) -
         slots = min(max(_NUMBERS_PER_ROW * budget // per_slot, 1), lapack.max_batch(q * (q > MAX_UNROLLED)), *batches)
         room = tiling.Room(budget if model.whole_subjects else min(budget, batches[1]), slots)
         cheap = not model.whole_subjects and q <= MAX_UNROLLED and all(map(_is_cheap, terms))
-        block = layout(*shape, tiling.reusable(room, cheap) if reusable else room)
+        block = layout(*shape, tiling.reusable(room, cheap, q) if reusable else room)
         return Piece(Integrand(terms, algebra, model.whole_subjects, data.has_empty_subjects), block, inputs)
 
     if order:

@@ -40,11 +40,15 @@ class Room(NamedTuple):
         return round_up(max(strips, -(-self.least // width)), 1) if self.least else round_up(strips)
 
 
-def reusable(room: Room, cheap: bool) -> Room:
-    """Where rows are `cheap`, a CPU is as fast on tiles so small that padding any data to fill one costs little."""
+def reusable(room: Room, cheap: bool, effects: int) -> Room:
+    """Where rows are `cheap`, a CPU is as fast on tiles so small that padding any data to fill one costs little.
+
+    They are smaller still for more effects, whose grids have more points.
+    """
     if jax.default_backend() != "cpu":
         return room._replace(least=2**14)
-    return Room(min(room.rows, 1023), room.slots, 1023) if cheap else room._replace(least=64)
+    rows = 2047 if effects <= 2 else 1023
+    return Room(min(room.rows, rows), room.slots, rows) if cheap else room._replace(least=64)
 
 
 class Placement(NamedTuple):
