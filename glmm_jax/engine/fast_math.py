@@ -1,8 +1,8 @@
-"""Double-precision logarithms that vectorise on a CPU.
+"""Double-precision logarithms and exponentials that vectorise on a CPU.
 
 XLA may call the C library for these one element at a time, which makes them the main cost of most likelihoods. These
-are plain arithmetic and stand in for the primitives in traced models. The logarithms are good to a few units in the
-last place, and log Γ to 1e-14 times its size or 1, whichever is larger.
+are plain arithmetic and stand in for the primitives in traced models. They are good to a few units in the last
+place, and log Γ to 1e-14 times its size or 1, whichever is larger.
 """
 
 import math

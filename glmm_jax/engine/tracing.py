@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import jax
@@ -68,6 +69,12 @@ def _with_fast_math(operation: Operation, equation: core.JaxprEqn) -> Operation:
     return replace(operation, key=key, apply=wrapped)
 
 
+@lru_cache(maxsize=1024)
+def _type(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
+    """One object for equal types, which are slow to make and to compare."""
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
 def _avals(atoms: Sequence[Any]) -> list[Any]:
     return [atom.aval for atom in atoms]
 
@@ -82,7 +89,7 @@ class _Builder:
         self._emitted: dict[Hashable, tuple[Node, ...]] = {}
 
     def new_node(self, aval: Any) -> Node:
-        self.types.append(jax.ShapeDtypeStruct(aval.shape, aval.dtype))
+        self.types.append(_type(aval.shape, aval.dtype))
         return len(self.types) - 1
 
     def emit(self, operation: Operation, inputs: Sequence[Node], avals: Sequence[Any]) -> tuple[Node, ...]:
@@ -126,7 +133,7 @@ class _Builder:
             return self.bind(equation, [self.whole(value) for value in inputs], avals)
         entries = [self.entries(value) for value in inputs]
         if name in unrolling.ELEMENTWISE:
-            scalar = [jax.ShapeDtypeStruct((), avals[0].dtype)]
+            scalar = [_type((), avals[0].dtype)]
             return [np.vectorize(lambda *nodes: self.bind(equation, nodes, scalar)[0], otypes=[int])(*entries)]
         results = unrolling.RULES[name](self.arithmetic, *entries, **equation.params)
         return [np.asarray(result) for result in (results if equation.primitive.multiple_results else [results])]
@@ -191,7 +198,7 @@ class _Builder:
     def entries(self, value: Value) -> np.ndarray:
         if isinstance(value, np.ndarray) or not self.types[value].shape:
             return np.asarray(value)
-        shape, scalar = self.types[value].shape, jax.ShapeDtypeStruct((), self.types[value].dtype)
+        shape, scalar = self.types[value].shape, _type((), self.types[value].dtype)
 
         def entry(index: tuple[int, ...]) -> Node:
             return self.emit(Operation(("entry", index), lambda x: [jnp.asarray(x)[index]]), [value], [scalar])[0]

@@ -89,6 +89,14 @@ WIDE, SMALL = 10 ** _RNG.uniform(-300, 300, 300), _RNG.choice([-1, 1], 300) * 10
     [
         ("log", mpmath.log, [WIDE, 1 + SMALL, _RNG.uniform(0.5, 3, 300)], 6e-16, 0),
         ("log1p", mpmath.log1p, [WIDE, SMALL, np.abs(SMALL) - 1, _RNG.uniform(-1, 3, 300)], 6e-16, 0),
+        ("exp", mpmath.exp, [SMALL, _RNG.uniform(-3, 3, 300), _RNG.uniform(-707, 709.7, 300)], 6e-16, 0),
+        (
+            "expm1",
+            mpmath.expm1,
+            [SMALL, 1 / WIDE[WIDE > 1], _RNG.uniform(-3, 3, 900), _RNG.uniform(-800, 709.7, 300)],
+            1e-15,
+            0,
+        ),
         ("lgamma", mpmath.loggamma, [WIDE, SMALL, 1 + SMALL, 2 + SMALL, _RNG.uniform(-30, 30, 900)], 1e-14, 1e-14),
     ],
 )
@@ -104,6 +112,8 @@ def test_fast_math_against_mpmath(name, exact, x, rtol, atol):
     [
         ("log", np.log, [0.0, -0.0, -1, 1, np.inf, -np.inf, np.nan]),
         ("log1p", np.log1p, [0.0, -1, -2, np.inf, -np.inf, np.nan]),
+        ("exp", np.exp, [0.0, -0.0, 709.79, 710, 1e300, -746, -1e300, np.inf, -np.inf, np.nan]),
+        ("expm1", np.expm1, [0.0, 709.79, 710, 1e300, -50, -746, -1e300, np.inf, -np.inf, np.nan]),
         ("lgamma", special.gammaln, [0.0, -1, -7, -1e20, 1, 2, 1e308, np.inf, np.nan]),
     ],
 )
