@@ -12,6 +12,7 @@ from glmm_jax.fitting.auto import Auto
 from glmm_jax.fitting.estimation import estimate
 from glmm_jax.fitting.threads import one_blas_thread
 from glmm_jax.formula import report
+from glmm_jax.formula.compression import compress, for_original
 from glmm_jax.formula.design import Design, build_design
 from glmm_jax.formula.errors import FormulaError
 from glmm_jax.formula.evaluation import Functions
@@ -22,6 +23,7 @@ from glmm_jax.formula.result import FormulaFit
 from glmm_jax.formula.start import start_submodels
 from glmm_jax.formula.submodels import build_submodels
 from glmm_jax.inference.fit import FitWarning
+from glmm_jax.inference.likelihood import Fitted
 
 _WEIGHTS = """There is no weights=, because lme4 and glmmTMB mean different things by it. Name the column in one of:
   trials=         the number of trials behind a binomial proportion
@@ -145,18 +147,22 @@ def fit_design(
 ) -> FormulaFit:
     with one_blas_thread():
         submodels, shape = start_submodels(design, outcome, build_submodels(design, outcome))
-    method, exact = choose_method(design, is_linear(outcome.family, submodels), method, reml)
-    model, data = build_model(outcome.family, submodels), build_data(design, outcome, submodels)
-    log_prior = restriction(submodels, data) if reml else None
+        method, exact = choose_method(design, is_linear(outcome.family, submodels), method, reml)
+        model, data = build_model(outcome.family, submodels), build_data(design, outcome, submodels)
+        log_prior = restriction(submodels, data) if reml else None
+        compressed = compress(outcome.family, submodels, data) if exact else None
 
     def fit_from(start: Any, resume: Any = None) -> FormulaFit:
         start = jax.tree.map(lambda x: x + 1e-30, start)  # a start with exact zeros would be evaluated twice
+        used, rows = compressed[:2] if compressed else (model, data)
         found = estimate(
-            model, start, data, method, log_prior=log_prior, max_steps=max_steps, resume=resume, progress=progress
+            used, start, rows, method, log_prior=log_prior, max_steps=max_steps, resume=resume, progress=progress
         )
-        return FormulaFit(model, data, found, design, outcome, submodels, reml, exact)
+        fit = FormulaFit(model, data, for_original(found, data), design, outcome, submodels, reml, exact)
+        fit.for_totals = Fitted(used, rows, found)
+        return fit
 
-    fit = fit_from(start_params(submodels, shape), resume)
+    fit = fit_from(start_params(submodels, shape) | (compressed.start if compressed else {}), resume)
     for start in restarts(submodels, shape, [c.effects for c in fit.quantities.components if c.singular]):
         other = fit_from(start)
         if other.converged and other.log_likelihood > fit.log_likelihood + 1e-5:

@@ -19,7 +19,7 @@ class Satterthwaite:
     """`covariance` is (XᵀV⁻¹X)⁻¹ over `fit.coef`, which takes the variance parameters as known."""
 
     def __init__(self, fit: "FormulaFit") -> None:
-        self._parts, mean = (fit.model, fit.data, fit.estimate), fit.submodels["mean"]
+        self._parts, mean = fit.for_totals, fit.submodels["mean"]
         self._transform, self._of_theta = mean.unit * mean.basis.transform, fit.entries.theta_covariance
         place = fit.quantities.places["mean"]
         self._embedding = np.eye(len(self._of_theta))[place]

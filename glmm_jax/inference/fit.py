@@ -34,6 +34,7 @@ from glmm_jax.inference import (
 )
 from glmm_jax.inference.entries import Entries, TreeEntries
 from glmm_jax.inference.intervals import Names
+from glmm_jax.inference.likelihood import Fitted
 from glmm_jax.inference.notes import FitWarning
 from glmm_jax.inference.responses import Responses, simulate
 from glmm_jax.inference.sampler import SampledResponses, Sampler
@@ -65,6 +66,8 @@ class Fit:
 
     def __init__(self, model: Model, data: GroupedData, estimate: Estimate) -> None:
         self.model, self.data, self.estimate = model, data, estimate
+        # For work that needs no subject's own terms, which a linear model does on compressed rows.
+        self.for_totals = Fitted(model, data, estimate)
         with jax.enable_x64(True):
             self.params = estimate.parameters.to_params(estimate.theta)
         self.log_likelihood, self.log_prior = estimate.log_likelihood, estimate.log_prior

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -14,6 +15,14 @@ from glmm_jax.fitting.estimation import Estimate
 from glmm_jax.fitting.objective import Objective, Point
 from glmm_jax.fitting.restricted import WHOLE_SPACE, Surface, maximise_on
 from glmm_jax.inference.entries import Entries
+
+
+class Fitted(NamedTuple):
+    """The arguments of `reopened`."""
+
+    model: Model
+    data: GroupedData
+    estimate: Estimate
 
 
 def climbing(estimate: Estimate, data: GroupedData) -> Auto | None:

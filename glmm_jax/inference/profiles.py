@@ -159,7 +159,7 @@ def _walks(
     if not fit.converged:
         raise ValueError("The fit did not converge, so there is no peak from which to profile its likelihood.")
     with ExitStack() as stack:
-        opened = cache(lambda host: stack.enter_context(reopened(host.model, host.data, host.estimate)))
+        opened = cache(lambda host: stack.enter_context(reopened(*host.for_totals)))
         for k in track(chosen, len(chosen), "Profiling", progress):
             host = entries.profiled_in(fit, k)
             axis = host.entries.axis(k) if entries.free[k] else (entries.values[k], entries.values[k])
