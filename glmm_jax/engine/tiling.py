@@ -87,15 +87,17 @@ class Tile(NamedTuple):
 
 
 def cut(data: GroupedData, width: int, placement: Placement) -> tuple[Tile, Any]:
-    """A tile and the `(width, strips)` numbers of its rows. Padding repeats a subject's last row."""
+    """A tile, or several, and the `(width, strips)` numbers of its rows. Padding repeats a subject's last row."""
     xp = namespace(data.counts, placement.ranks)
     subject = take(data.by_size, xp.maximum(placement.ranks, 0))
     if (graph := placement.graph) is not None:
         tile = Tile(subject, placement.ranks >= 0, take(data.seeds, subject), placement.owner, graph.mask, graph)
         return tile, graph.rows
-    strip_subject = subject if placement.owner is None else subject[placement.owner]
-    start, count = take((data.starts, data.counts), strip_subject)
-    within = np.arange(width, dtype=np.int32)[:, None] + (0 if placement.offset is None else placement.offset)
+    strip_subject = subject if placement.owner is None else xp.take_along_axis(subject, placement.owner, -1)
+    start, count = take((data.starts, data.counts), strip_subject[..., None, :])
+    within = np.arange(width, dtype=np.int32)[:, None] + (
+        0 if placement.offset is None else placement.offset[..., None, :]
+    )
     tile = Tile(subject, placement.ranks >= 0, take(data.seeds, subject), placement.owner, within < count)
     return tile, start + xp.minimum(within, count - 1)
 

@@ -17,7 +17,7 @@ from glmm_jax.engine.shards import Part
 from glmm_jax.engine.status import has_value
 from glmm_jax.fitting.batch_kernel import Batch, Outcome, precompute
 
-_ROWS_PER_BATCH, _MAX_TILES = 2**16, 64  # enough that dispatch, which holds Python's lock, is a small part of a call
+_NUMBERS_PER_BATCH, _MAX_TILES = 2**19, 64  # enough that dispatch, which holds Python's lock, is a small part of a call
 
 
 class Work(NamedTuple):
@@ -43,7 +43,9 @@ def send(tree: Any, device: Any) -> Any:
 def divide(piece: Piece, part: Part, workers: int) -> list[tuple[Piece, Part, np.ndarray, int]]:
     """Arguments of `prepare`: batches of about equal work, in a number that the workers can share evenly."""
     n_tiles, rows = piece.block.n_tiles, piece.block.shape[0] * piece.block.shape[-1]
-    size = min(max(_ROWS_PER_BATCH // rows, 1), _MAX_TILES) if on_cpu() else 1
+    term, per = piece.integrand.terms.likelihood, piece.block.width if piece.integrand.whole_subjects else 1
+    numbers = rows * max(term.size(term.data) // per, 8)
+    size = min(max(_NUMBERS_PER_BATCH // numbers, 1), _MAX_TILES) if on_cpu() else 1
     count = min(-(-n_tiles // (size * workers)) * workers, n_tiles)
     piece = replace(piece, integrand=_first_seen(piece.integrand), inputs=send(piece.inputs, part.device))
     return [(piece, part, tiles, size) for tiles in np.array_split(np.arange(n_tiles), count)]
@@ -54,8 +56,7 @@ def prepare(order: Order | None, piece: Piece, part: Part, numbers: np.ndarray, 
     data, device = part.data, part.device
 
     def cut() -> tuple[tiling.Tile, np.ndarray]:
-        cuts = [tiling.cut(data, piece.block.width, take(piece.block.placements, number)) for number in numbers]
-        return jax.tree.map(lambda *x: np.stack(x), *(cuts[k % len(cuts)] for k in range(size)))
+        return tiling.cut(data, piece.block.width, take(piece.block.placements, np.resize(numbers, size)))
 
     def load(tiles: tiling.Tile, rows: np.ndarray) -> Batch:
         given = send((tiles, data.read(rows), take(data.subjects, tiles.subject)), device)
