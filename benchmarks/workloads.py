@@ -10,6 +10,8 @@ FIXED = ["x1", "x2", "x3", "x4"]
 
 @dataclass(frozen=True)
 class Workload:
+    title: str
+    target: float  # how many times faster than the fastest peer a warm fit should be
     family: str
     slope: bool = False
     nodes: int = 1
@@ -44,12 +46,12 @@ class Workload:
 
 
 WORKLOADS = {
-    "binary": Workload("binomial"),
-    "binary_agq": Workload("binomial", nodes=11),
-    "slopes": Workload("poisson", slope=True),
-    "slopes_agq": Workload("poisson", slope=True, nodes=7),
-    "ragged_nb": Workload("negative_binomial", ragged=True),
-    "gaussian": Workload("gaussian", slope=True),
-    "nested": Workload("binomial", second="nested"),
-    "crossed": Workload("binomial", second="crossed"),
+    "binary": Workload("Binary", 5, "binomial"),
+    "binary_agq": Workload("Binary, 11 nodes", 5, "binomial", nodes=11),
+    "slopes": Workload("Poisson, random slopes", 15, "poisson", slope=True),
+    "slopes_agq": Workload("The same, 7 by 7 nodes", 20, "poisson", slope=True, nodes=7),
+    "ragged_nb": Workload("Negative binomial, ragged", 2, "negative_binomial", ragged=True),
+    "gaussian": Workload("Gaussian, random slopes", 1, "gaussian", slope=True),
+    "nested": Workload("Binary, nested", 10, "binomial", second="nested"),
+    "crossed": Workload("Binary, crossed", 2, "binomial", second="crossed"),
 }

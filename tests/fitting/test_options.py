@@ -9,8 +9,10 @@ import optax
 import pytest
 from jax.scipy.stats import norm
 from numpy.testing import assert_allclose
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import glmm_jax as gj
+from glmm_jax.fitting.threads import one_blas_thread
 from tests.fitting import catalogue as c
 
 ROWS, LABELS = c.gaussian_rows()
@@ -173,3 +175,16 @@ def test_summary_keeps_names_as_text_and_intervals_in_range():
     (line,) = [line for line in summary.splitlines() if line.startswith("sd")]
     expected = [sd, error, *(sd * np.exp(side * 1.96 * error / sd) for side in (-1, 1))]
     assert_allclose([float(cell) for cell in line.split()[1:]], expected, rtol=1e-3)
+
+
+def test_blas_threads_are_given_back_after_overlapping_fits():
+    def threads():
+        return {library["num_threads"] for library in threadpool_info() if "numpy" in library["filepath"]}
+
+    with threadpool_limits(2):
+        before, first, second = threads(), one_blas_thread(), one_blas_thread()
+        first.__enter__(), second.__enter__()
+        first.__exit__(None, None, None)
+        assert threads() == {1}
+        second.__exit__(None, None, None)
+        assert threads() == before == {2}
