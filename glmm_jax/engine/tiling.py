@@ -141,8 +141,6 @@ def whole_subject_classes(classes: SizeClasses) -> list[tuple[int, int, int]]:
 @lru_cache(maxsize=32)
 def unsplit_block(width: int, first: int, count: int, room: Room) -> Block:
     """One strip for each subject."""
-    if room.least:
-        width = round_up(width + width % 2 * (width > 4))
     slots = min(room.round(count, width), _round_down(min(room.slots, max(room.rows // width, 1))))
     ranks = np.arange(-(-count // slots) * slots, dtype=np.int32)
     return Block(width, Placement(np.where(ranks < count, first + ranks, -1).reshape(-1, slots), None, None))
@@ -154,7 +152,10 @@ def row_block(classes: SizeClasses, room: Room) -> Block:
     sizes, counts = np.array(classes).T
     width = cheapest_width(sizes, counts)
     if sizes[0] <= _MAX_UNSPLIT and sizes[0] * counts.sum() <= _strips_cost(sizes, counts, width):
-        return unsplit_block(max(int(sizes[0]), 1), 0, int(counts.sum()), room)
+        width = max(int(sizes[0]), 1)
+        return unsplit_block(
+            round_up(width + width % 2) if room.least and width > 4 else width, 0, int(counts.sum()), room
+        )
     strips = np.repeat(-(-sizes // width), counts)
     # Tiles fill evenly only if each has room for a few of the largest subjects.
     rows = room.rows if 4 * sizes[0] <= room.rows or not room.least else max(room.rows, rows_per_tile())

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from glmm_jax.engine import lapack
 from glmm_jax.engine.integrand import Integrand, Parts
 from glmm_jax.engine.kernel import find_peak, integrate_peak
 from glmm_jax.engine.mode_search import Effort
@@ -44,6 +45,8 @@ class Outcome(NamedTuple):
 @partial(jax.jit, static_argnums=0)
 def precompute(integrand: Integrand, inputs: Parts, tiles: Tile, rows: Any, subjects: Any) -> Parts:
     """The values that depend on the data alone."""
+    if integrand.whole_subjects or any(map(lapack.largest_side, integrand.terms)):  # a tile is all that they should get
+        return lax.map(lambda tile: integrand.fixed(inputs, *tile), (tiles, rows, subjects))
     return jax.vmap(partial(integrand.fixed, inputs))(tiles, rows, subjects)
 
 
