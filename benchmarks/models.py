@@ -79,3 +79,19 @@ def oral_pk(subjects: int, seed: int = 0) -> Workload:
     return Workload(
         "Oral PK, q = 3", pk_row, normal_effects, 3, params, start, {"dose": dose, "time": time, "y": y}, labels
     )
+
+
+def intercept_row(params, b, row):
+    eta = row["x"] @ params["beta"] + b[0]
+    return row["y"] * eta - jnp.exp(eta)
+
+
+def counts(subjects: int, size: int, columns: int = 3, seed: int = 0) -> Workload:
+    """Counts with a random intercept, in groups of one size."""
+    rng = np.random.default_rng(seed)
+    labels, x = np.repeat(np.arange(subjects, dtype=np.int32), size), rng.normal(size=(subjects * size, columns))
+    x[:, 0] = 1
+    params = {"beta": 0.5 * np.cos(np.arange(columns)) / np.sqrt(columns), "log_sd": np.log([0.7])}
+    y = rng.poisson(np.exp(x @ params["beta"] + rng.normal(0, 0.7, subjects)[labels])).astype(float)
+    start = {"beta": np.zeros(columns), "log_sd": np.zeros(1)}
+    return Workload("Poisson, q = 1", intercept_row, normal_effects, 1, params, start, {"x": x, "y": y}, labels)

@@ -117,6 +117,10 @@ class GroupedData:
     def spans_processes(self) -> bool:
         return self.split is not None and self.split.mesh.is_multi_process
 
+    def loaded(self) -> "GroupedData":
+        """With all the rows as sorted arrays."""
+        return self if self.is_plain else self.changed(rows=self.rows)
+
     def read(self, index: Any) -> Any:
         """Some of `rows`, without loading the rest."""
         return take(self.store, index) if self.is_plain else self.store.read(index)

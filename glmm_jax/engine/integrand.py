@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from glmm_jax.engine.curvature import Algebra, Dense, Unrolled, Vector
 from glmm_jax.engine.data import take
 from glmm_jax.engine.derivatives import guard, is_float, lanewise
+from glmm_jax.engine.precision import sum_by_owner
 from glmm_jax.engine.program import Program, Values
 from glmm_jax.engine.row_sums import over_rows, stage_by_row
 from glmm_jax.engine.terms import Term, expansion
@@ -150,7 +151,7 @@ class Integrand:
             totals = over_rows(program, inputs, tile.mask, apart=tile.owner is not None)
         if tile.owner is not None:
             stacked = jnp.stack(totals, axis=1)  # one scatter for them all
-            totals = list(jax.ops.segment_sum(stacked, tile.owner, len(tile.live), mode="promise_in_bounds").T)
+            totals = list(sum_by_owner(stacked, tile.owner, len(tile.live)).T)
         program, inputs = choose(density, {**values.density, **dict(zip(density.effects, u, strict=True))})
         per_subject = [jnp.broadcast_to(x, tile.live.shape) for x in program.over_lanes(inputs)]
         return Parts(per_subject, materialise(tile, totals))

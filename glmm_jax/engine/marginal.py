@@ -118,7 +118,7 @@ def prepare(
     """The arguments of the jitted functions. Labels are left out, so that other labels need no new compilation."""
     check_rule(method)
     check_arguments(model, data)
-    data = data.changed(rows=data.rows) if data.streamed else data  # a trace cannot read files
+    data = data.loaded() if data.streamed else data  # a trace cannot read files
     with full_products(data.dtype):
         problem = bind(model, params, outline(data))
     if start is not None:

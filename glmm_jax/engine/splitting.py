@@ -1,5 +1,6 @@
 """Deal subjects out to devices, and agree on them with the other processes."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -34,6 +35,9 @@ def check_devices(devices: Any) -> list[Any]:
         raise TypeError(f"devices must be distinct JAX devices, such as jax.devices(), not {devices!r}.")
     if {device.process_index for device in devices} not in ({jax.process_index()}, set(range(jax.process_count()))):
         raise ValueError("devices must all belong to this process, or include some of every process.")
+    counts = list(Counter(device.process_index for device in jax.devices()).values())
+    if len({device.process_index for device in devices}) > 1 and len(set(counts)) > 1:
+        raise ValueError(f"JAX needs as many devices in each process, but they have {counts}.")
     return devices
 
 

@@ -62,7 +62,7 @@ class Layout:
     """A design's tiles, cut once for all responses."""
 
     def __init__(self, objective: Objective) -> None:
-        self.objective, self.data = objective, jax.tree.map(np.asarray, objective.data)
+        self.objective, self.data = objective, jax.tree.map(np.asarray, objective.data.loaded())
         self.cuts, order = [], objective.problem.order
         for piece, size in objective.batch_sizes():
             placements = (take(piece.block.placements, k) for k in range(piece.block.n_tiles))

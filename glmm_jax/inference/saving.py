@@ -139,7 +139,7 @@ def model_record(fit: "Fit") -> dict[str, Any]:
 
 def _data_record(data: GroupedData) -> dict[str, Any]:
     """The arguments of `group`, with rows in the order given."""
-    host = jax.tree.map(np.asarray, data)
+    host = jax.tree.map(np.asarray, data.loaded())
     subject = np.repeat(np.arange(data.n_subjects), host.counts)
     rows = (host.starts - np.cumsum(host.counts) + host.counts)[subject] + np.arange(len(subject))
     order = np.argsort(host.positions[rows])

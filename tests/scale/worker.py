@@ -123,11 +123,16 @@ def death():
 if __name__ == "__main__":
     scenario, path, *place = sys.argv[1:]
     jax.config.update("jax_enable_x64", True)
-    jax.config.update("jax_num_cpu_devices", 1 + (scenario == "processes" and place[0] == "0") if place else 3)
+    jax.config.update("jax_num_cpu_devices", 3 if scenario == "devices" else 1)
     if place:
         address = f"127.0.0.1:{place[1]}"
         jax.distributed.initialize(
-            address, 2, int(place[0]), coordinator_bind_address=address, cluster_detection_method="deactivate"
+            address,
+            2,
+            int(place[0]),
+            coordinator_bind_address=address,
+            cluster_detection_method="deactivate",
+            heartbeat_timeout_seconds=10 if scenario == "death" else 100,
         )
     result = globals()[scenario]()
     Path(path).write_bytes(
