@@ -9,16 +9,18 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 import pandas as pd
+from jax.scipy.stats import norm
 
 import glmm_jax as gj
 from benchmarks.timing import duration, print_heading, print_row
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import FIXED, WORKLOADS
 
 AT = {"x1": [-1, 0, 1]}
 
@@ -26,7 +28,7 @@ AT = {"x1": [-1, 0, 1]}
 def save_and_load(fit: Any) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         fit.save(path := Path(folder) / "model.fit")
-        return gj.load(path)
+        return gj.load(path) if hasattr(fit, "formula") else gj.load(path, fit.model)
 
 
 TASKS: dict[str, Callable[[Any, pd.DataFrame], Any]] = {
@@ -56,7 +58,45 @@ TASKS: dict[str, Callable[[Any, pd.DataFrame], Any]] = {
     "check_dispersion, 40 sets": lambda fit, frame: fit.check_dispersion(40),
     "save and load": lambda fit, frame: save_and_load(fit),
 }
+BY_HAND: dict[str, Callable[[Any, pd.DataFrame], Any]] = {
+    "derive": lambda fit, frame: fit.derive(lambda params: np.exp(params["beta"][1])),
+    "confint by profile, an SD": lambda fit, frame: fit.confint("profile", parameters="sd"),
+    "profile, a slope": lambda fit, frame: fit.profile("beta[1]"),
+    "predict": lambda fit, frame: fit.predict(mean=chance),
+    "predict, marginal": lambda fit, frame: fit.predict(effects="marginal", mean=chance),
+    "predict, confidence": lambda fit, frame: fit.predict(mean=chance, interval="confidence"),
+}
+FORMULAS_ONLY = ("coef_table", "anova", "effects_for", "predict, prediction", "marginal_means", "pairwise", "icc")
 compiled: list[str] = []
+
+
+def chance(params: Any, b: Any, row: Any) -> Any:
+    return jax.nn.sigmoid(row["x"] @ params["beta"] + b)
+
+
+def fit_by_hand(frame: pd.DataFrame, columns: list[str]) -> Any:
+    """The binary workload."""
+    model = gj.Model(
+        lambda params, b, row: jax.nn.log_sigmoid((2 * row["y"] - 1) * (row["x"] @ params["beta"] + b)),
+        lambda params, b: norm.logpdf(b, 0.0, params["sd"]),
+        effects=0.0,
+        concave=True,
+    )
+    sampler = gj.Sampler(
+        "y",
+        lambda key, params, b, row: 1.0 * jax.random.bernoulli(key, chance(params, b, row)),
+        lambda key, params: params["sd"] * jax.random.normal(key),
+    )
+    x = np.column_stack([np.ones(len(frame)), frame[columns]])
+    data, start = gj.group({"x": x, "y": frame.y.to_numpy(float)}, frame.g), {"beta": np.zeros(x.shape[1]), "sd": 1.0}
+    return gj.fit(model, start, data, constraints={"sd": gj.positive}, sampler=sampler)
+
+
+def fitted(name: str, frame: pd.DataFrame, columns: list[str]) -> Any:
+    if name == "by_hand":
+        return fit_by_hand(frame, columns)
+    formula = WORKLOADS[name].formula.replace(" + ".join(FIXED), " + ".join(columns))
+    return gj.glmm(formula, frame, WORKLOADS[name].family)
 
 
 def count_compilation(event: str, _: float, **facts: Any) -> None:
@@ -74,25 +114,26 @@ def measured(run: Callable[[], Any]) -> tuple[str, Any]:
 
 def column(name: str, rows: int, tasks: list[str]) -> list[str]:
     """The later call is on a new fit, so that it finds compiled code and no stored result."""
-    workload, cells = WORKLOADS[name], dict[str, list[str]]()
+    workload, cells = WORKLOADS.get(name, WORKLOADS["binary"]), dict[str, list[str]]()
+    functions, lacking = (TASKS | BY_HAND, FORMULAS_ONLY) if name == "by_hand" else (TASKS, ())
+    lacking += ("sandwich", "influence") * (name == "crossed")  # it has no independent subjects
     for seed in range(2):
         frame = workload.simulate(rows, seed)
-        cell, fit = measured(lambda frame=frame: gj.glmm(workload.formula, frame, workload.family))
+        cell, fit = measured(partial(fitted, name, frame, FIXED))
         cells.setdefault("fit", []).append(cell)
         if "compare" in tasks:
-            fit.smaller = gj.glmm(workload.formula.replace(" + x4", ""), frame, workload.family)
+            fit.smaller = fitted(name, frame, FIXED[:-1])
         for task in tasks:
-            try:
-                cell, _ = measured(lambda task=task, fit=fit, frame=frame: TASKS[task](fit, frame))
-            except ValueError:  # crossed factors have no independent subjects
-                cell = "-"
+            cell = "" if task.startswith(lacking) else measured(partial(functions[task], fit, frame))[0]
             cells.setdefault(task, []).append(cell)
-    return [f"{later} ({first})" for first, later in cells.values()]
+    return ["" if not first else f"{later} ({first})" for first, later in cells.values()]
 
 
 def main() -> None:
     parser, names = argparse.ArgumentParser(description=__doc__), [k for k, w in WORKLOADS.items() if w.nodes == 1]
-    parser.add_argument("--only", nargs="+", choices=names, default=["binary", "ragged_nb", "gaussian"])
+    parser.add_argument(
+        "--only", nargs="+", choices=[*names, "by_hand"], default=["binary", "ragged_nb", "gaussian", "by_hand"]
+    )
     parser.add_argument("--rows", nargs="+", type=int, default=[2000, 200_000])
     parser.add_argument("--tasks", nargs="+", default=[""], help="the beginnings of their names")
     arguments = parser.parse_args()

@@ -38,6 +38,13 @@ def test_layers_import_one_way(layer):
     assert [(file, name) for file, name in own if not f"{name}.".startswith(allowed)] == []
 
 
+@pytest.mark.parametrize("layer", FOLDERS)
+def test_no_private_name_is_imported(layer):
+    own = [(file, name) for file, name in imports(layer) if name.startswith("glmm_jax.")]
+    assert own
+    assert [(file, name) for file, name in own if name.rpartition(".")[2].startswith("_")] == []
+
+
 def test_engine_imports_no_data_frames():
     packages = {name.split(".")[0] for _, name in imports("engine")}
     assert "jax" in packages

@@ -31,6 +31,12 @@ def binomial(link: Link) -> Family:
         kernel = y * log_p + failures * log_q
         return kernel if row.trials is None else kernel + log_multichoose(jnp.log1p(failures), y)
 
+    def sample(key: Array, row: Inputs) -> Array:
+        chance = link.inverse(row.eta)
+        if row.trials is None:  # the general sampler is twenty times slower, to compile and to run
+            return jnp.where(jnp.isnan(chance), chance, jax.random.bernoulli(key, chance))
+        return jax.random.binomial(key, row.trials, chance)
+
     return define_family(
         "binomial",
         log_density,
@@ -38,7 +44,7 @@ def binomial(link: Link) -> Family:
         support=SUCCESSES,
         variance=lambda row: trials_or_one(row.trials) * _bernoulli_variance(link, row),
         survival=lambda y, row: betainc(y + 1, trials_or_one(row.trials) - y, link.inverse(row.eta)),
-        sample=lambda key, row: jax.random.binomial(key, trials_or_one(row.trials), link.inverse(row.eta)),
+        sample=sample,
         log_nonzero=lambda row: log1mexp(trials_or_one(row.trials) * link.log_pair(row.eta)[1]),
         log_concave=link.name != "cauchit",
     )

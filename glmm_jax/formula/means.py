@@ -15,6 +15,7 @@ from glmm_jax.formula.grids import Grid, as_names
 from glmm_jax.formula.prediction import warn_if_open
 from glmm_jax.formula.rows import new_rows
 from glmm_jax.formula.targets import Predictors, Target, predictors
+from glmm_jax.inference import studentized_range
 from glmm_jax.inference.intervals import check_level
 from glmm_jax.inference.prediction import variance_along
 from glmm_jax.inference.responses import check_choice
@@ -189,12 +190,4 @@ def _adjusted(size: np.ndarray, df: np.ndarray, k: int, n_tests: int, level: flo
     """P-values and critical values for the largest difference among `k` means, shared among `n_tests`."""
     if k == 2:
         return np.minimum(2 * n_tests * special.stdtr(df, -size), 1), -special.stdtrit(df, (1 - level) / (2 * n_tests))
-    from scipy import stats
-
-    known = np.isfinite(size)
-    p_value = np.full(len(size), np.nan)
-    p_value[known] = stats.studentized_range.sf(2**0.5 * size[known], k, df[known])
-    # That is one minus an integral, so it loses small values, where Bonferroni's bound is close.
-    bound = k * (k - 1) * special.stdtr(df, -size)
-    distinct, places = np.unique(df.round(2), return_inverse=True)
-    return np.where(bound < 1e-9, bound, p_value), stats.studentized_range.ppf(level, k, distinct)[places] / 2**0.5
+    return studentized_range.tail(2**0.5 * size, k, df), studentized_range.quantile(level, k, df) / 2**0.5

@@ -1,12 +1,13 @@
 """The responses of a fitted formula as random variables, from its family's own functions."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
+from glmm_jax.engine.data import take
 from glmm_jax.families import Family
 from glmm_jax.formula.linear import Effects
 from glmm_jax.formula.model import is_linear
@@ -21,7 +22,8 @@ if TYPE_CHECKING:
 
 _BLOCK = 2**16  # responses at once
 _REDRAWS = 1000
-_SWEEPS = 30
+_STEPS, _TURNS = 30, 10  # Metropolis steps for each factor, and in how many turns if there are several
+_MAX_SUMMED = 40  # a count up to which summing its probabilities beats the incomplete beta or gamma function
 _IMPOSSIBLE = -1e100  # a log density whose differences stay finite
 
 
@@ -80,24 +82,38 @@ class FormulaResponses(Responses):
         return self._fit.conditioned.effects_of(self._rows) if kind == "conditional" else {}
 
     def sample_effects(self, n: int, rng: np.random.Generator) -> Iterator[Effects]:
-        """Metropolis steps correct the normal approximation. The groups of one factor all step at once."""
-        known, rows, linear = self._fit.conditioned, self._rows, self._linear
+        """Metropolis steps correct the normal approximation, for one factor at a time."""
+        known, linear = self._fit.conditioned, self._linear
         spreads = {} if is_linear(linear.family, linear.submodels) else {k: known.given_others(k) for k in known.modes}
-
-        def densities(effects: Effects) -> np.ndarray:
-            return rowwise(log_density, linear.family, linear.predictors(rows, effects) | rows.columns, linear.shape)
-
+        turns = _TURNS if len(spreads) > 1 else 1
         for _ in range(n):
             effects = known.normal_draw(rng)
-            current = np.fmax(densities(effects), _IMPOSSIBLE) if spreads else np.zeros(0)
-            for name in _SWEEPS * list(spreads):
-                u, codes = effects[name], rows.codes[name]
-                moved = u + 2.4 / u.shape[1] ** 0.5 * spreads[name].colour(rng.normal(size=u.size)).reshape(u.shape)
-                trial = np.fmax(densities(effects | {name: moved}), _IMPOSSIBLE)
-                gain = np.bincount(codes, trial - current, len(u)) + (u**2 - moved**2).sum(1) / 2
-                taken = gain > -rng.exponential(size=len(u))
-                effects[name], current = np.where(taken[:, None], moved, u), np.where(taken[codes], trial, current)
+            for name in turns * list(spreads):
+                u, heights = effects[name], self._heights(effects, name)
+                current = heights(u)
+                for _ in range(_STEPS // turns):
+                    step = spreads[name].colour(rng.normal(size=u.size)).reshape(u.shape)
+                    trial = heights(moved := u + 2.4 / u.shape[1] ** 0.5 * step)
+                    taken = trial - current > -rng.exponential(size=len(u))
+                    u, current = np.where(taken[:, None], moved, u), np.where(taken, trial, current)
+                effects[name] = u
             yield effects
+
+    def _heights(self, effects: Effects, name: str) -> Callable[[np.ndarray], np.ndarray]:
+        """Each level's log posterior as a function of one factor's effects, with those of the others held."""
+        rows, linear, codes = self._rows, self._linear, self._rows.codes[name]
+        held = linear.predictors(rows, {other: u for other, u in effects.items() if other != name}) | rows.columns
+        loadings = {part: linear.loadings(rows, part).T.copy() for part in linear.parts if part.group == name}
+
+        def heights(u: np.ndarray) -> np.ndarray:
+            row = dict(held)
+            for part, columns in loadings.items():
+                for loading, effect in zip(columns, u.T[part.span], strict=True):
+                    row[part.role] = row[part.role] + loading * effect.take(codes)
+            densities = np.fmax(rowwise(log_density, linear.family, row, linear.shape), _IMPOSSIBLE)
+            return np.bincount(codes, densities, len(u)) - (u**2).sum(1) / 2
+
+        return heights
 
     def draw(self, n: int, rng: np.random.Generator, effects: Effects | None = None) -> Iterator[np.ndarray]:
         rows, linear = self._rows, self._linear
@@ -132,9 +148,26 @@ class FormulaResponses(Responses):
 
     def probabilities(self, effects: Effects, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         family, row, y = self._fit.family, self._row(effects), self._rows.columns["y"]
-        below = y - 1 if family.support.discrete else np.where(y == 0, -1e-300, y)  # only zero can be an atom
-        ends = y.T if family.censored else (below, y)
-        lower, upper = (rowwise(_cdf, family, row | {"y": end}, self._linear.shape) for end in ends)
+        found, size = np.zeros((2, len(y))), chunk_size(len(y))
+
+        def at(function: Any, places: np.ndarray, y: np.ndarray) -> np.ndarray:
+            return rowwise(function, family, take(row, places) | {"y": y}, self._linear.shape, size=size)
+
+        summed = y <= _MAX_SUMMED if family.support.discrete and not family.censored else np.zeros(len(y), bool)
+        places, count = np.flatnonzero(summed), family.support.lower
+        while places.size:
+            found[0, places] = found[1, places]
+            found[1, places] += np.exp(at(log_density, places, np.full(len(places), count)))
+            places, count = places[y[places] > count], count + 1
+        if (places := np.flatnonzero(~summed)).size:
+            y = y[places]
+            if family.censored or family.support.discrete:
+                found[:, places] = [at(_cdf, places, end) for end in (y.T if family.censored else (y - 1, y))]
+            else:  # only zero can be an atom
+                found[:, places] = at(_cdf, places, y)
+                if (zeros := places[y == 0]).size:
+                    found[0, zeros] = at(_cdf, zeros, np.full(len(zeros), -1e-300))
+        lower, upper = np.minimum(found, 1)
         return lower, upper
 
     def _row(self, effects: Effects) -> dict[str, np.ndarray]:

@@ -38,7 +38,7 @@ from glmm_jax.inference.likelihood import Fitted
 from glmm_jax.inference.notes import FitWarning
 from glmm_jax.inference.responses import Responses, simulate
 from glmm_jax.inference.sampler import SampledResponses, Sampler
-from glmm_jax.inference.user_rows import effects_tables
+from glmm_jax.inference.user_rows import effects_at, effects_tables
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -119,10 +119,7 @@ class Fit:
     @cached_property
     def modes(self) -> Any:
         """Each subject's most likely effects, in the order of `data.labels`."""
-        with jax.enable_x64(True):
-            modes = jax.device_put(self.estimate.modes)
-            effects = jax.tree.map(lambda part, u: jax.vmap(part.to_effects)(u), self.model.layout, modes)
-            return jax.tree.map(np.asarray, effects)
+        return effects_at(self.model, self.estimate.modes)
 
     @property
     def random_effects(self) -> dict[str, "pd.DataFrame"]:

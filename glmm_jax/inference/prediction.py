@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -14,8 +15,10 @@ from glmm_jax.engine.grouping import group
 from glmm_jax.engine.marginal import integrate
 from glmm_jax.engine.model import Model
 from glmm_jax.engine.posterior import posterior
+from glmm_jax.engine.program import Traced
 from glmm_jax.engine.rules import Importance, Quadrature
 from glmm_jax.engine.status import has_value, name_subjects
+from glmm_jax.engine.tracing import trace
 from glmm_jax.inference.intervals import normal_quantile
 from glmm_jax.inference.responses import check_choice, generator
 from glmm_jax.inference.sampler import as_key, random_key
@@ -26,6 +29,7 @@ from glmm_jax.inference.user_rows import (
     level_codes,
     on_device,
     row_index,
+    run_traced,
     subject_of_rows,
     zero_effects,
 )
@@ -42,13 +46,7 @@ _BATCHES, _BATCH = 64, 64  # of draws of the effects
 
 def variance_along(gradients: np.ndarray, fit: "Fit") -> np.ndarray:
     """The delta method, for a gradient in θ in each row."""
-    return np.maximum(np.einsum("ip,ip->i", gradients @ _covariance(fit), gradients), 0)
-
-
-def _covariance(fit: "Fit") -> np.ndarray:
-    if fit.estimate.covariance is None:
-        raise ValueError("This fit has too many parameters for standard errors, so predictions have no intervals.")
-    return fit.estimate.covariance
+    return np.maximum(np.einsum("ip,ip->i", gradients @ fit.entries.theta_covariance, gradients), 0)
 
 
 def predict(
@@ -85,35 +83,38 @@ def predict(
     if effects == "conditional":
         codes = jax.tree.map(lambda own, known, codes: _places(own, known)[codes], data.labels, observed.labels, codes)
 
-    def at_effects(theta: Any, b: Any, data: GroupedData, codes: Any) -> jax.Array:
-        params = on_device(to_params(theta))
-        values = each_row(fit.model, data, at_rows(b, codes), lambda key, *arguments: mean(params, *arguments))
-        if values.ndim != 1:
-            raise ValueError(f"mean must give one number for each row, not an array of shape {values.shape[1:]}.")
-        return values
+    def modes_at(at: np.ndarray) -> Any:
+        if given is None and at is theta:
+            return fit.modes
+        return integrate(fit.model, to_params(at), observed, start=fit.modes if given is None else None).mode
 
     with jax.enable_x64(True):
-        compiled = jax.jit(lambda theta, b: at_effects(theta, b, data, codes))
-        marginal = jax.jit(lambda theta: _marginal(fit.model, to_params(theta), data, mean))
-        zero = zero_effects(fit.model, data)
+        if effects == "marginal":
+            value = partial(run_traced, trace(lambda theta: _marginal(fit.model, to_params(theta), data, mean), theta))
+        else:
+            b = zero_effects(fit.model, data) if effects == "zero" else modes_at(theta)
+            at_effects = trace(partial(_at_effects, fit, data, mean, codes), theta, b)
 
-        def value(at: np.ndarray) -> np.ndarray:
-            if effects != "conditional":
-                return np.asarray(compiled(at, zero) if effects == "zero" else marginal(at))
-            known = at is theta and given is None
-            start = fit.modes if given is None else None
-            modes = fit.modes if known else integrate(fit.model, to_params(at), observed, start=start).mode
-            return np.asarray(compiled(at, modes))
+            def value(at: np.ndarray) -> np.ndarray:  # type: ignore[misc]
+                return run_traced(at_effects, at, b if effects == "zero" or at is theta else modes_at(at))
 
         estimate = value(theta)
         if interval is None:
             return pd.Series(in_given_order(estimate, data), row_index(data), name="estimate")
-        variance = _delta_method(value, theta, _covariance(fit))
+        variance = _delta_method(value, theta, fit.entries.theta_covariance)
         if effects == "conditional":
-            variance += _between_draws(fit, observed, lambda b: compiled(theta, b) - estimate)
+            variance += _between_draws(fit, observed, at_effects, estimate)
     error = np.sqrt(variance)
     columns = {"estimate": estimate, "se": error, "lower": estimate - z * error, "upper": estimate + z * error}
     return pd.DataFrame({name: in_given_order(x, data) for name, x in columns.items()}, row_index(data))
+
+
+def _at_effects(fit: "Fit", data: GroupedData, mean: Callable[..., Any], codes: Any, theta: Any, b: Any) -> jax.Array:
+    params = on_device(fit.estimate.parameters.to_params(theta))
+    values = each_row(fit.model, data, at_rows(b, codes), lambda key, *arguments: mean(params, *arguments))
+    if values.ndim != 1:
+        raise ValueError(f"mean must give one number for each row, not an array of shape {values.shape[1:]}.")
+    return values
 
 
 def _places(labels: np.ndarray, known: np.ndarray) -> np.ndarray:
@@ -138,11 +139,16 @@ def _delta_method(value: Callable[[np.ndarray], np.ndarray], theta: np.ndarray, 
     return total
 
 
-def _between_draws(fit: "Fit", observed: GroupedData, change: Callable[[Any], jax.Array]) -> np.ndarray:
-    """The mean squared `change` over the normal approximation to the effects."""
+def _between_draws(fit: "Fit", observed: GroupedData, at_effects: Traced, estimate: np.ndarray) -> np.ndarray:
+    """The mean squared change from `estimate` over the normal approximation to the effects."""
     given, rng = posterior(fit.model, fit.params, observed), generator(0)
-    squares = jax.jit(lambda draws: jax.lax.map(lambda b: change(b) ** 2, draws).mean(0))
-    return np.mean([squares(given.sample(as_key(random_key(rng)), _BATCH)) for _ in range(_BATCHES)], axis=0)
+    draws = (given.sample(as_key(random_key(rng)), _BATCH) for _ in range(_BATCHES))
+    return sum(np.asarray(_mean_square(at_effects, fit.estimate.theta, b, estimate)) for b in draws) / _BATCHES
+
+
+@jax.jit
+def _mean_square(at_effects: Traced, theta: jax.Array, draws: Any, centre: jax.Array) -> jax.Array:
+    return jax.lax.map(lambda b: (at_effects(theta, b) - centre) ** 2, draws).mean(0)
 
 
 def _marginal(model: Model, params: Any, data: GroupedData, mean: Callable[..., Any]) -> jax.Array:

@@ -72,7 +72,6 @@ class SampledResponses(Responses):
     """Rows are in the order of `data.rows`. A value of the effects is laid out like `fit.modes`."""
 
     def __init__(self, fit: "Fit") -> None:
-
         if not isinstance(fit.sampler, Sampler):
             raise TypeError(
                 "A hand-written model needs a sampler for this. Pass sampler=gj.Sampler(column, observation, effects) "

@@ -9,6 +9,8 @@ import numpy as np
 
 from glmm_jax.engine.data import GroupedData, take
 from glmm_jax.engine.model import Model
+from glmm_jax.engine.program import Traced
+from glmm_jax.engine.tracing import trace
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -53,15 +55,27 @@ def with_subject(data: GroupedData, place: Any) -> tuple[Any, ...]:
     return () if data.subjects is None else (take(data.subjects, place),)
 
 
-def zero_effects(model: Model, data: GroupedData) -> Any:
-    """For each level, zero in the unconstrained coordinates, which is 1 for positive effects."""
+_call = jax.jit(Traced.__call__)
 
-    def zeros(coordinates: Any, labels: np.ndarray) -> Any:
-        zero = jax.jit(lambda: coordinates.to_effects(jnp.zeros(coordinates.size)))()
-        return jax.tree.map(lambda x: np.broadcast_to(x, (len(labels), *x.shape)), zero)
+
+def run_traced(function: Traced, *arguments: Any) -> Any:
+    """By compiled code that later calls find again, with NumPy's arrays as the result."""
+    return jax.tree.map(np.asarray, _call(function, *arguments))
+
+
+def effects_at(model: Model, coordinates: Any) -> Any:
+    """On the user's scale, from each level's unconstrained `(levels, q)`."""
+
+    def convert(part: Any, u: np.ndarray) -> Any:
+        return run_traced(trace(jax.vmap(part.to_effects), u), u)
 
     with jax.enable_x64(True):
-        return jax.tree.map(zeros, model.layout, data.labels)
+        return jax.tree.map(convert, model.layout, coordinates)
+
+
+def zero_effects(model: Model, data: GroupedData) -> Any:
+    """For each level, zero in the unconstrained coordinates, which is 1 for positive effects."""
+    return effects_at(model, jax.tree.map(lambda part, x: np.zeros((len(x), part.size)), model.layout, data.labels))
 
 
 def effects_tables(data: GroupedData, effects: Any, covariances: Any = None) -> dict[str, "pd.DataFrame"]:

@@ -19,7 +19,15 @@ from glmm_jax.formula.submodels import build_submodels
 @pytest.mark.parametrize("levels", [12, 90])
 @pytest.mark.parametrize("dispersion", [None, "~ x"])
 @pytest.mark.parametrize(
-    "random", ["(x | g) + (1 | h) + (1 | k)", "(x || g) + cs(0 + f | top)", "(x | g) + ar1(0 + f | g)", "f"]
+    "random",
+    [
+        "(x | g) + (1 | h) + (1 | k)",
+        "(x || g) + cs(0 + f | top)",
+        "(x | g) + ar1(0 + f | g)",
+        "f",
+        "(1 | g) - 1 - x",
+        "(1 | g) + (1 | h) - 1 - x",
+    ],
 )
 def test_value_and_gradient(random, dispersion, levels):
     rng, g = np.random.default_rng(levels), np.arange(270) % levels
@@ -44,7 +52,7 @@ def test_value_and_gradient(random, dispersion, levels):
     term = restriction(submodels, build_data(design, outcome, submodels))
     values, gradients = term.with_gradient(jax.tree.map(lambda leaf: np.stack([np.nan * leaf, leaf]), params))
     value, gradient = values[1], jax.tree.map(lambda leaf: leaf[1], gradients)
-    assert np.isnan(values[0])
+    assert np.isnan(values[0]) or not x.size
     assert term(params) == pytest.approx(value, abs=1e-12)
     assert value == pytest.approx(dense(params), abs=1e-10)
     direction = jax.tree.map(lambda leaf: rng.normal(size=leaf.shape), params)

@@ -6,6 +6,7 @@ import pytest
 from scipy import stats
 
 import glmm_jax as gj
+from tests.many.shared import compilations
 from tests.prediction import fits
 
 FRAME = fits.shuffled_sleep()
@@ -28,6 +29,15 @@ def test_conditional_predictions_and_effects():
     np.testing.assert_allclose(table["estimate"], line(fit) + effects[FRAME.Subject])
     # predict(glmmTMB(Reaction ~ Days + (1 | Subject), sleepstudy), se.fit = TRUE)$se.fit[c(1, 10)]
     np.testing.assert_allclose(table["se"][[0, 9]], 10.16824, rtol=0.03)
+
+
+def test_a_second_prediction_compiles_nothing():
+    fit, new = fits.by_hand(), gj.group({"x": [2.0, 0.0]}, [7, 7])
+    first = fit.predict(new, "zero", mean=lambda *arguments: fits.sleep_mean(*arguments))
+    with compilations() as compiled:
+        found = fit.predict(gj.group({"x": [0.0, 2.0]}, [8, 8]), "zero", mean=fits.sleep_mean)
+    assert compiled == []
+    np.testing.assert_array_equal(found, first[::-1])
 
 
 def test_rows_keep_their_labels(tmp_path):

@@ -71,6 +71,13 @@ def test_an_atom_at_zero_is_spread_evenly():
     assert stats.kstest(rng.uniform(lower, upper), "uniform").pvalue > 0.05
 
 
+def test_small_and_large_counts_have_the_binomials_probabilities():
+    fit, y = fits.cbpp(), np.arange(56.0)
+    rows = replace(fitted_rows(fit), columns={"y": y, "trials": np.full(56, 150.0)})
+    found = FormulaResponses(fit, rows).probabilities({}, np.random.default_rng(0))
+    np.testing.assert_allclose(found, stats.binom.cdf([y - 1, y], 150, fit.predict(effects="zero")), rtol=1e-10)
+
+
 def test_checks_see_overdispersion_and_excess_zeros():
     rng, frame = np.random.default_rng(0), example("cbpp").assign(size=40)
     frame["incidence"] = rng.binomial(40, 0.3, 56) * (rng.random(56) < 0.7)
