@@ -91,7 +91,7 @@ def build_design(
     required += weight_names.values()
     table = read_table(frame, [*response.names(), *required])
     total = len(table.index)
-    positions, notes = _complete_rows(table, required, bounds)
+    positions, notes = complete_rows(table, required, bounds)
     table = table if len(positions) == total else table.take(positions)
 
     weights = {kind: read_weights(kind, name, Evaluator(table, {})) for kind, name in weight_names.items()}
@@ -154,7 +154,7 @@ def _checked_functions(functions: Functions | None) -> Functions:
     return functions or {}
 
 
-def _complete_rows(table: Table, required: list[str], bounds: list[Node]) -> tuple[np.ndarray, list[str]]:
+def complete_rows(table: Table, required: list[str], bounds: list[Node]) -> tuple[np.ndarray, list[str]]:
     """The positions of the rows that miss no required value, nor both of their censoring bounds."""
     missing = {name: column.isna().to_numpy() for name, column in table.columns.items()}
     causes = {name: mask for name, mask in missing.items() if name in required and mask.any()}

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from glmm_jax.formula.design import _complete_rows
+from glmm_jax.formula.design import complete_rows
 from glmm_jax.formula.errors import DataError, listing
 from glmm_jax.formula.evaluation import Evaluator, Variable
 from glmm_jax.formula.factors import Factor, interaction, places_among
@@ -112,7 +112,7 @@ def new_rows(
     nodes += [part for part in (syntax.response.args if bounds else [syntax.response]) if observed]
     required = [name for node in nodes if node not in bounds for name in node.names()] + list(weights.values())
     table = read_table(frame, [*required, *(name for node in bounds for name in node.names())], allow_none=True)
-    index, (positions, _) = table.index, _complete_rows(table, required, bounds)
+    index, (positions, _) = table.index, complete_rows(table, required, bounds)
     evaluator = _Reader(table if len(positions) == len(index) else table.take(positions), fit)
 
     fixed, offsets, sides = {}, {}, {}
