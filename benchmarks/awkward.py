@@ -2,7 +2,7 @@
 
 python -m benchmarks.awkward [--count 1000] [--seed 0] [--only 17 342] [--no-auto]
 
-It fails if a fit crashes, or is reported as converged at a log likelihood more than 1e-3 below that at glmm's estimates.
+It fails if a fit crashes, or converges to a log likelihood more than 1e-3 below that at glmm's estimates.
 """
 
 import argparse
@@ -26,7 +26,16 @@ TERMS = {"intercept": "(1 | g)", "slope": "(1 + x | g)", "nested": "(1 | g) + (1
 SIZES = {"few": [8] * 4, "even": [6] * 16, "unbalanced": [1] * 8 + [2] * 6 + [3] * 3 + [5, 9, 25]}
 KINDS = ("few groups", "rare events", "variance near 0", "correlation near 1", "huge variance", "unbalanced", "large")
 FAULTS = ("crashed", "worse, converged", "Auto crashed")
-COLUMNS = ("fitted", "singular", "better", "not converged", *FAULTS, "Auto not converged", "glmm failed", "glmm differs")
+COLUMNS = (
+    "fitted",
+    "singular",
+    "better",
+    "not converged",
+    *FAULTS,
+    "Auto not converged",
+    "glmm failed",
+    "glmm differs",
+)
 
 
 class Case(NamedTuple):
@@ -50,10 +59,14 @@ def simulate(seed: int, number: int) -> Case:
 
     sd = rng.uniform(0.2, 1.2, 2)
     if kind == "variance near 0":
-        sd = rng.permutation([rng.choice([0, 0.03, 0.1]), rng.choice([0, 0.1, 0.7])]) if term != "intercept" else sd / 10
+        sd = (
+            rng.permutation([rng.choice([0, 0.03, 0.1]), rng.choice([0, 0.1, 0.7])]) if term != "intercept" else sd / 10
+        )
     if kind == "huge variance":
         sd *= {"gaussian": 300, "binomial": 6}.get(family, 3.5)
-    correlation = rng.choice([-1, 1]) * rng.choice([0.9, 0.99, 1]) if kind.startswith("corr") else rng.uniform(-0.7, 0.7)
+    correlation = (
+        rng.choice([-1, 1]) * rng.choice([0.9, 0.99, 1]) if kind.startswith("corr") else rng.uniform(-0.7, 0.7)
+    )
     u = rng.normal(size=(2, len(g)))
     second = {"slope": (correlation * u[0, g] + np.sqrt(1 - correlation**2) * u[1, g]) * x / 2, "nested": u[1, h]}
     level = {"rare events": rng.uniform(-3.5, -2), "large": rng.uniform(6, 14)}.get(kind, rng.uniform(-0.5, 1.5))

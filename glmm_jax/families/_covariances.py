@@ -38,8 +38,11 @@ class Covariance(ABC):
         """The theta of independent effects with standard deviation `sd`."""
 
     def other_starts(self, sd: float = 1.0) -> list[np.ndarray]:
-        """Dispersed starts, for structures whose boundary can hold a maximum that is only local."""
-        return []
+        """Dispersed starts, for when a maximum may be only local: a wide one, and some near parts of the boundary."""
+        return [self.start(12 * sd), *(self._near_boundary(sd) if self.size > 1 else [])]
+
+    @abstractmethod
+    def _near_boundary(self, sd: float) -> list[np.ndarray]: ...
 
     @abstractmethod
     def _factor(self, theta: Any) -> Any:
@@ -99,6 +102,13 @@ class Unstructured(Covariance):
     def start(self, sd: float = 1.0) -> np.ndarray:
         return sd * np.eye(self.size)[np.tril_indices(self.size)]
 
+    def _near_boundary(self, sd: float) -> list[np.ndarray]:
+        # Nearly of rank one, in four directions that are evenly spread in the plane of each pair of effects in turn.
+        factors = np.tile(0.1 * sd * np.eye(self.size), (4, 1, 1))
+        angles, k = np.pi / 8 * np.array([[1], [3], [5], [7]]), np.arange(self.size)
+        factors[:, :, 0] = 2 * sd * np.cos((2 * (k // 2) + 1) * angles - k % 2 * np.pi / 2)
+        return [factor[np.tril_indices(self.size)] for factor in factors]
+
     def _factor(self, theta: Any) -> Any:
         i, j = np.indices((self.size, self.size))
         return namespace(theta).tril(theta[i * (i + 1) // 2 + j])
@@ -114,6 +124,9 @@ class Diagonal(Covariance):
 
     def start(self, sd: float = 1.0) -> np.ndarray:
         return np.full(self.size, float(sd))
+
+    def _near_boundary(self, sd: float) -> list[np.ndarray]:
+        return list(sd * (0.1 + 2 * np.eye(min(self.size, 4), self.size)))
 
     def _factor(self, theta: Any) -> Any:
         return namespace(theta).diag(theta)
@@ -136,9 +149,7 @@ class CompoundSymmetry(Covariance):
         shares = [math.acos(left**-0.5) for left in range(self.size, 1, -1)]
         return np.array([sd, *shares, *shares[:1]], float)
 
-    def other_starts(self, sd: float = 1.0) -> list[np.ndarray]:
-        if self.size == 1:
-            return []
+    def _near_boundary(self, sd: float) -> list[np.ndarray]:
         # Strong correlations of either sign, with even standard deviations and with uneven ones.
         shares = np.vstack([np.ones(self.size), np.random.default_rng(0).exponential(size=(3, self.size))])
         left = np.cumsum(shares[:, ::-1], axis=1)[:, ::-1]
@@ -165,8 +176,8 @@ class Autoregressive(Covariance):
     def start(self, sd: float = 1.0) -> np.ndarray:
         return np.array([sd, 0.0][: self.size], float)
 
-    def other_starts(self, sd: float = 1.0) -> list[np.ndarray]:
-        return [np.array([sd, angle]) for angle in (1.3, -1.3)] if self.size > 1 else []
+    def _near_boundary(self, sd: float) -> list[np.ndarray]:
+        return [np.array([sd, angle]) for angle in (1.3, -1.3)]
 
     def _factor(self, theta: Any) -> Any:
         q, xp = self.size, namespace(theta)

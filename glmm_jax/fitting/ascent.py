@@ -2,11 +2,14 @@
 
 import numpy as np
 
+from glmm_jax.fitting.folds import FoldWatch
 from glmm_jax.fitting.metrics import Metric
 from glmm_jax.fitting.objective import Objective, Point
 
 
-def ascend(objective: Objective, point: Point, metric: Metric, tolerance: float, max_steps: int) -> tuple[Point, int]:
+def ascend(
+    objective: Objective, point: Point, metric: Metric, tolerance: float, max_steps: int, watch: FoldWatch | None = None
+) -> tuple[Point, int]:
     """Climb until the Newton decrement gᵀB⁻¹g is below `tolerance` or no step helps. Also returns the steps taken."""
     for taken in range(max_steps):
         step = metric.step(point)
@@ -16,8 +19,13 @@ def ascend(objective: Objective, point: Point, metric: Metric, tolerance: float,
         new = line_search(objective, point, step, longest)
         if new is None:
             return point, taken
-        metric.update(point, new)
-        point = new
+        if watch and (instead := watch.redirect(new)) is not None:
+            if watch.trapped:
+                return instead, taken
+            point = instead
+        else:
+            metric.update(point, new)
+            point = new
     return point, max_steps
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -16,6 +17,7 @@ from glmm_jax.engine.status import describe, has_value
 from glmm_jax.fitting import plateaus
 from glmm_jax.fitting.ascent import ascend
 from glmm_jax.fitting.auto import Auto, Ladder, sampling_error
+from glmm_jax.fitting.folds import FoldWatch
 from glmm_jax.fitting.information import Information, first_metric, measure
 from glmm_jax.fitting.metrics import DenseMetric, Metric
 from glmm_jax.fitting.objective import Objective, Point
@@ -23,6 +25,7 @@ from glmm_jax.fitting.other_modes import search_again
 from glmm_jax.fitting.parameters import Parameters
 from glmm_jax.fitting.progress import Progress
 from glmm_jax.fitting.resuming import Trail
+from glmm_jax.fitting.scouting import OtherStarts, scout
 from glmm_jax.fitting.with_optax import OptaxAscent
 
 MAX_DENSE = 1000  # parameters
@@ -77,14 +80,14 @@ def estimate(
     max_steps: int = 2000,
     resume: Any = None,
     progress: bool | None = None,
+    other_starts: OtherStarts | None = None,
 ) -> Estimate:
     with jax.enable_x64(True):
         check_arguments(model, data)
         parameters = Parameters(params, constraints, fixed, data.dtype)
+    settings = Settings(method, log_prior, optimizer, max_steps)
     with Trail(parameters, resume) as trail:
-        return estimate_with(
-            model, parameters, data, Settings(method, log_prior, optimizer, max_steps), progress, trail=trail
-        )
+        return estimate_with(model, parameters, data, settings, progress, trail=trail, other_starts=other_starts)
 
 
 def check_settings(model: Model, data: GroupedData, settings: Settings) -> None:
@@ -107,6 +110,7 @@ def estimate_with(
     settings: Settings,
     progress: bool | None = False,
     trail: Trail | None = None,
+    other_starts: OtherStarts | None = None,
 ) -> Estimate:
     check_settings(model, data, settings)
     method, optimizer, max_steps = settings.method, settings.optimizer, settings.max_steps
@@ -115,7 +119,14 @@ def estimate_with(
         with Progress(progress) as bar, Objective(model, parameters, data, settings.log_prior) as objective:
             trail = trail or Trail(parameters)
             objective.on_evaluation = lambda point: (trail(point), bar(point))[1]
-            return replace(_Estimation(objective, parameters, method, climb, max_steps, trail).run(), settings=settings)
+            begin = partial(_Estimation, objective, parameters, method, climb, max_steps, trail)
+            found = (first := begin()).run()
+            if other_starts and found.covariance is not None and first.steps_left and not first.trapped:
+                higher = scout(objective, first.point, found.covariance, other_starts, first.ladder is not None)
+                other = higher and begin().run_from(higher)
+                if other and other.converged and other.log_likelihood + other.log_prior > first.point.value:
+                    found = other
+            return replace(found, settings=settings, evaluations=objective.evaluations)
 
 
 class _Estimation:
@@ -155,7 +166,11 @@ class _Estimation:
         self.multimodal = np.zeros(data.n_subjects, bool)
         self.information: Information | None = None
         self.flat: dict[int, plateaus.Flatness] = {}
-        self.at_saddle = False
+        self.at_saddle = self.trapped = False
+
+    def run_from(self, point: Point) -> Estimate:
+        self.point, self.metric = point, first_metric(point, self.objective)
+        return self.run()
 
     def run(self) -> Estimate:
         if self.ladder is not None:
@@ -172,7 +187,7 @@ class _Estimation:
                     continue
             self._measure()
             patience = _MAX_ROUNDS - 2 if self.objective.cost(self.point.rule) < _COSTLY else 5
-            last = round_ >= patience or not self.steps_left
+            last = round_ >= patience or not self.steps_left or self.trapped
             short = self.metric.decrement(self.point) > 10 * self.tolerance
             unfinished = short and self.climb is ascend and (moved or not round_)
             if not last and (self._leave_false_maximum() or unfinished):
@@ -215,7 +230,12 @@ class _Estimation:
         # A long ascent has lost its way: a measured curvature sets it right.
         measurable = isinstance(self.metric, DenseMetric) and self.climb is ascend
         allowed = min(self.steps_left, 60 + 2 * len(self.point.theta)) if measurable else self.steps_left
-        self.point, taken = self.climb(self.objective, self.point, self.metric, tolerance, allowed)
+        arguments = self.objective, self.point, self.metric, tolerance, allowed
+        watch = FoldWatch(self.objective, self.point) if measurable else None
+        self.point, taken = ascend(*arguments, watch) if watch else self.climb(*arguments)
+        self.trapped = watch is not None and watch.trapped
+        if self.trapped:  # what the metric learnt was the pole
+            self.metric = first_metric(self.point, self.objective)
         self.steps_left -= taken
         return taken > 0
 
@@ -268,7 +288,7 @@ class _Estimation:
             log_likelihood=point.value - point.log_prior,
             log_prior=point.log_prior,
             decrement=decrement,
-            converged=decrement < self.limit and not self.at_saddle,
+            converged=decrement < self.limit and not (self.at_saddle or self.trapped),
             rule=Laplace() if ladder is not None and point.rule == ladder.first_rule else point.rule,
             integration_error=float(error),
             stopped_short=ladder is not None and ladder.stopped_short,

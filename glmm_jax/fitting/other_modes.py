@@ -12,6 +12,7 @@ from glmm_jax.fitting.objective import Objective, Point
 
 _NEGLIGIBLE = np.log(1e-3)  # a mode's mass, relative to the one in use
 _BRIEFLY = Effort(max_steps=25)
+VANISHING = 3.0  # a `flatness` from which the normal approximation overstates a mode's mass
 _SMALL_DATA = 20_000  # rows; below this, more starts cost next to nothing
 
 
@@ -26,6 +27,8 @@ def search_again(objective: Objective, point: Point) -> tuple[np.ndarray, Any]:
     modes, spread = (_flatten(tree) for tree in trees[:2])
     subject = _flatten(jax.tree.map(lambda x, at: np.broadcast_to(at[:, None], x.shape), trees[0], trees[2]))
     between = _flatten(jax.tree.map(lambda x, sd, at: _between(x, sd, counted[at]), *trees))
+    mass = np.where(flatness(objective, here) > VANISHING, -np.inf, mass)
+    spread = np.minimum(spread, between)
     reaches = [np.maximum(8 * spread, 2 * between)]
     if objective.data.n_rows < _SMALL_DATA:
         size = objective.model.coordinates.size
@@ -41,13 +44,26 @@ def search_again(objective: Objective, point: Point) -> tuple[np.ndarray, Any]:
             elsewhere = counted & (trial.per_subject("status") == Status.OK) & moved
             several |= elsewhere & (found_mass > mass + _NEGLIGIBLE)
             better = elsewhere & (found_mass > best_mass)
+            if better.any():
+                better &= flatness(objective, trial) <= VANISHING
             best[better[subject]], best_mass[better] = found[better[subject]], found_mass[better]
     return several, _laid_out(best, trees[0]) if (best_mass > mass + 0.01).any() else None
 
 
+def flatness(objective: Objective, point: Point) -> np.ndarray:
+    """Each subject's largest spread, over that of the effect in the population. Data seldom take it above one."""
+    counted, found = objective.weights > 0, np.zeros(len(objective.weights))
+    trees = point.per_subject("mode"), point.per_subject("spread"), objective.data.subject_of
+    for modes, spread, subject in zip(*map(jax.tree.leaves, trees), strict=True):
+        usable = counted[subject] & np.isfinite(modes + spread).all(1)
+        if usable.any():
+            np.maximum.at(found, subject[usable], (spread / _between(modes, spread, usable))[usable].max(1))
+    return found
+
+
 def _between(modes: np.ndarray, spread: np.ndarray, counted: np.ndarray) -> np.ndarray:
     """Each effect's standard deviation in the population."""
-    variance = np.mean(modes[counted] ** 2 + spread[counted] ** 2, axis=0) - modes[counted].mean(0) ** 2
+    variance = modes[counted].var(0) + np.median(spread[counted], axis=0) ** 2
     return np.broadcast_to(np.sqrt(variance), modes.shape)
 
 

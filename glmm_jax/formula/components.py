@@ -2,11 +2,12 @@
 
 import itertools
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from glmm_jax.fitting.restricted import slopes
-from glmm_jax.formula.submodels import Effects
+from glmm_jax.formula.submodels import Effects, Submodel
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +20,7 @@ class Component:
     transform: np.ndarray  # from the working effects to the user's
     factor: np.ndarray
     singular: bool
+    near_singular: bool  # within two standard errors of it
     sd: np.ndarray
     correlation: np.ndarray  # NaN off the diagonal where a standard deviation is zero
     sd_slopes: np.ndarray  # derivatives in those entries, on the last axis
@@ -47,6 +49,17 @@ class Component:
         return [(first, second)]
 
 
+def fitted_components(
+    submodels: dict[str, Submodel], places: dict[str, Any], theta: np.ndarray, covariance: np.ndarray | None
+) -> list[Component]:
+    """`places` is laid out like the parameters, and holds their positions in θ."""
+    return [
+        fitted_component(role, effects, submodel.unit, place, theta, covariance)
+        for role, submodel in submodels.items()
+        for effects, place in zip(submodel.effects, places["random"][role], strict=True)
+    ]
+
+
 def fitted_component(
     role: str, effects: Effects, unit: float, coordinates: np.ndarray, theta: np.ndarray, covariance: np.ndarray | None
 ) -> Component:
@@ -57,13 +70,16 @@ def fitted_component(
     else:
         changes, covariance = slopes(effects.structure.factor, theta), covariance[np.ix_(coordinates, coordinates)]
 
+    def errors(gradients: np.ndarray) -> np.ndarray:
+        return np.sqrt(np.abs(((gradients @ covariance) * gradients).sum(-1)))
+
     def negligible(values: np.ndarray, gradients: np.ndarray) -> np.ndarray:
         """Small, and nearer to zero than convergence can tell: log L is higher there, or lower by about 1e-5."""
-        errors = np.sqrt(np.abs(((gradients @ covariance) * gradients).sum(-1)))
-        return (values < 0.02) & (values <= (0.01 * errors + 1e-12 if covariance.size else 1e-3))
+        return (values < 0.02) & (values <= (0.01 * errors(gradients) + 1e-12 if covariance.size else 1e-3))
 
     left, values, right = np.linalg.svd(working)
-    null = negligible(values, np.einsum("ik,ijt,kj->kt", left, changes, right))
+    value_slopes = np.einsum("ik,ijt,kj->kt", left, changes, right)
+    null, near = negligible(values, value_slopes), bool((values < 2 * errors(value_slopes)).any())
     factor, changes = transform @ working, np.einsum("ik,kjt->ijt", transform, changes)
     sd = np.linalg.norm(factor, axis=1)
     with np.errstate(all="ignore"):
@@ -80,5 +96,15 @@ def fitted_component(
             directions = factor / sd[:, None]
         correlation = np.where(np.eye(size, dtype=bool), 1, np.clip(directions @ directions.T, -1, 1))
     return Component(
-        role, effects, coordinates, transform, factor, bool(null.any()), sd, correlation, sd_slopes, correlation_slopes
+        role,
+        effects,
+        coordinates,
+        transform,
+        factor,
+        bool(null.any()),
+        near,
+        sd,
+        correlation,
+        sd_slopes,
+        correlation_slopes,
     )

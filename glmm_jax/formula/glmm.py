@@ -1,6 +1,7 @@
 """`glmm`: a formula, a data frame and a family, fitted by the engine."""
 
 import warnings
+from functools import partial
 from typing import Any
 
 import jax
@@ -16,9 +17,10 @@ from glmm_jax.formula.compression import compress, for_original
 from glmm_jax.formula.design import Design, build_design
 from glmm_jax.formula.errors import FormulaError
 from glmm_jax.formula.evaluation import Functions
-from glmm_jax.formula.model import build_data, build_model, is_linear, restarts, start_params
+from glmm_jax.formula.model import build_data, build_model, is_linear, start_params
 from glmm_jax.formula.outcome import Outcome, read_outcome, submodel_formula, with_zeros
 from glmm_jax.formula.reml import restriction
+from glmm_jax.formula.restarts import narrowing, other_starts
 from glmm_jax.formula.result import FormulaFit
 from glmm_jax.formula.start import start_submodels
 from glmm_jax.formula.submodels import build_submodels
@@ -152,19 +154,12 @@ def fit_design(
         log_prior = restriction(submodels, data) if reml else None
         compressed = compress(outcome.family, submodels, data) if exact else None
 
-    def fit_from(start: Any, resume: Any = None) -> FormulaFit:
-        start = jax.tree.map(lambda x: x + 1e-30, start)  # a start with exact zeros would be evaluated twice
-        used, rows = compressed[:2] if compressed else (model, data)
-        found = estimate(
-            used, start, rows, method, log_prior=log_prior, max_steps=max_steps, resume=resume, progress=progress
-        )
-        fit = FormulaFit(model, data, for_original(found, data), design, outcome, submodels, reml, exact)
-        fit.for_totals = Fitted(used, rows, found)
-        return fit
-
-    fit = fit_from(start_params(submodels, shape) | (compressed.start if compressed else {}), resume)
-    for start in restarts(submodels, shape, [c.effects for c in fit.quantities.components if c.singular]):
-        other = fit_from(start)
-        if other.converged and other.log_likelihood > fit.log_likelihood + 1e-5:
-            fit = other
+    start = start_params(submodels, shape) | (compressed.start if compressed else {})
+    start = jax.tree.map(lambda x: x + 1e-30, start)  # a start with exact zeros would be evaluated twice
+    used, rows = compressed[:2] if compressed else (model, data)
+    options: dict[str, Any] = {"log_prior": log_prior, "max_steps": max_steps, "resume": resume, "progress": progress}
+    options["other_starts"] = other_starts(submodels, start, data.n_rows)
+    found = narrowing(partial(estimate, used, data=rows, method=method, **options), start, outcome.family, used.concave)
+    fit = FormulaFit(model, data, for_original(found, data), design, outcome, submodels, reml, exact)
+    fit.for_totals = Fitted(used, rows, found)
     return fit

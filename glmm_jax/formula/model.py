@@ -6,7 +6,6 @@ from the data enter the functions as arrays, so that one compiled program serves
 
 import math
 from collections import Counter
-from collections.abc import Iterator
 from typing import Any
 
 import jax.numpy as jnp
@@ -67,16 +66,6 @@ def start_params(submodels: dict[str, Submodel], shape: np.ndarray) -> dict[str,
 
     params: dict[str, Any] = {role: np.zeros(submodel.basis.size) for role, submodel in submodels.items()}
     return params | {"random": {role: random(role, submodel) for role, submodel in submodels.items()}, "shape": shape}
-
-
-def restarts(submodels: dict[str, Submodel], shape: np.ndarray, singular: list[Effects]) -> Iterator[dict[str, Any]]:
-    """Other starts for singular terms. Where a variance is zero, a shared correlation may be stuck."""
-    for role, k in effect_spans(submodels):
-        if (effects := submodels[role].effects[k]) in singular:
-            for theta in effects.structure.other_starts(_START_SD / 2):
-                params = start_params(submodels, shape)
-                params["random"][role][k] = theta
-                yield params
 
 
 def build_model(family: Family, submodels: dict[str, Submodel]) -> Model:

@@ -12,7 +12,7 @@ import numpy as np
 from glmm_jax.fitting.estimation import Estimate
 from glmm_jax.fitting.plateaus import Flatness
 from glmm_jax.fitting.restricted import slopes
-from glmm_jax.formula.components import Component, fitted_component
+from glmm_jax.formula.components import Component, fitted_components
 from glmm_jax.formula.design import Design
 from glmm_jax.formula.outcome import Outcome
 from glmm_jax.formula.separation import Separation, find_ordinal_separation
@@ -59,11 +59,7 @@ class Quantities:
         self._estimate, self._outcome, self.submodels = estimate, outcome, submodels
         theta = estimate.theta
         self.places = jax.tree.map(lambda x: x.astype(int), estimate.parameters.to_params(np.arange(len(theta) + 0.0)))
-        self.components = [
-            fitted_component(role, effects, submodel.unit, place, theta, estimate.covariance)
-            for role, submodel in submodels.items()
-            for effects, place in zip(submodel.effects, self.places["random"][role], strict=True)
-        ]
+        self.components = fitted_components(submodels, self.places, theta, estimate.covariance)
         coefficients = {role: self._coefficients(role) for role in submodels}
         one_dispersion = "dispersion" in submodels and "dispersion" not in design.predictors
         family = self._dispersion(*coefficients.pop("dispersion")) if one_dispersion else []

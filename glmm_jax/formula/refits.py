@@ -25,11 +25,12 @@ from glmm_jax.formula.design import Design
 from glmm_jax.formula.glmm import choose_method, fit_design
 from glmm_jax.formula.many_satterthwaite import SharedSatterthwaite
 from glmm_jax.formula.many_starts import Observed, Started, start_all, unless_constant
-from glmm_jax.formula.model import build_data, build_model, is_linear, restarts, start_params
+from glmm_jax.formula.model import build_data, build_model, is_linear, start_params
 from glmm_jax.formula.outcome import Outcome
 from glmm_jax.formula.quantities import State
 from glmm_jax.formula.regular import regular_records
 from glmm_jax.formula.reml import restriction
+from glmm_jax.formula.restarts import may_be_stuck
 from glmm_jax.formula.result import FormulaFit
 from glmm_jax.formula.submodels import Submodel, completed, whitened_predictors
 from glmm_jax.inference.records import Record, record_of
@@ -143,8 +144,7 @@ class _Refitter:
     def _fit(self, item: Started, found: Estimate | None) -> FormulaFit:
         if found is not None:
             fit = self._full_fit(item, found)
-            singular = [component.effects for component in fit.quantities.components if component.singular]
-            if not singular or not any(restarts(item.submodels, item.shape, singular)):
+            if not any(map(may_be_stuck, fit.quantities.components)):
                 return fit
         return fit_design(item.design, item.outcome, self._method, self._reml, self._max_steps, False)
 

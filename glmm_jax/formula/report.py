@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from glmm_jax.engine.rules import Laplace
 from glmm_jax.engine.status import Status
 from glmm_jax.formula.design import Design
 from glmm_jax.formula.outcome import Outcome
@@ -77,7 +78,23 @@ def problems(fit: "FormulaFit") -> list[str]:
             "between groups. Its estimate, and the size of the coefficients, cannot be trusted."
         )
     found += notes.on_parameters(names(State.BOUNDARY), names(State.UNIDENTIFIED))
-    return found + notes.on_estimate(fit.estimate, fit.data)
+    return found + notes.on_estimate(fit.estimate, fit.data) + _likely_causes(fit)
+
+
+def _likely_causes(fit: "FormulaFit") -> list[str]:
+    if fit.converged or not fit.quantities.components:
+        return []
+    if np.isfinite(fit.family.domain).any():
+        return [
+            f"Under the {fit.family.link.name} link, a group's most likely effect can take a mean to the end of the "
+            "family's range, where no rule applies. The family's default link has no such end."
+        ]
+    if fit.model.concave or not isinstance(fit.estimate.settings.method, Laplace):
+        return []
+    return [
+        "In this model, Laplace's approximation can rise without bound where a group's likelihood is flat in its "
+        "effects. The default method, gj.Auto(), does not rely on it."
+    ]
 
 
 def groups_at_ends(design: Design, outcome: Outcome) -> bool:
