@@ -233,9 +233,11 @@ def size_classes(counts: np.ndarray) -> SizeClasses:
 def to_device(data: GroupedData) -> GroupedData:
     """Move to the default device at full precision, whatever mode JAX is in and even inside a trace.
 
-    Streamed data stay on the host.
+    Of streamed data only the table of subjects moves, which traced code indexes.
     """
-    if data.streamed:
-        return data
+
+    def move(tree: Any) -> Any:
+        return jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Array) else jax.device_put(leaf), tree)
+
     with jax.enable_x64(True), jax.ensure_compile_time_eval():
-        return jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Array) else jax.device_put(leaf), data)
+        return data.changed(subjects=move(data.subjects)) if data.streamed else move(data)

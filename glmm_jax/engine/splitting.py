@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from glmm_jax.engine import labels as labelling
-from glmm_jax.engine.data import GroupedData, size_classes, take
+from glmm_jax.engine.data import GroupedData, size_classes, take, to_device
 from glmm_jax.engine.processes import from_each_process
 from glmm_jax.engine.shards import ALL, AXIS, EACH, outline
 from glmm_jax.engine.status import name_subjects
@@ -68,7 +68,7 @@ def split_among(devices: list[Any], build: Callable[[], GroupedData]) -> Grouped
     slots = np.argsort(members.ravel())[np.count_nonzero(members < 0) :].astype(np.int32)
     split = Split(members, starts, slots, size_classes(sizes.max(0)), mesh)
     if not own.is_plain:
-        return everyone.changed(rows=replace(own.store, split=split))
+        return to_device(everyone.changed(rows=replace(own.store, split=split)))
     with jax.enable_x64(True), jax.ensure_compile_time_eval():
         return _replicated(everyone.changed(rows=None), mesh).changed(rows=_placed(own, split, sizes))
 

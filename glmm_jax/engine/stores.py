@@ -40,16 +40,21 @@ class Store:
     dtype: np.dtype = field(metadata={"static": True})
 
     def read(self, index: Any) -> Any:
-        """Some of the sorted rows. Indexing reads only those; NumPy's `take` would first copy a strided column."""
+        """Some of the sorted rows, without reading the rest."""
         xp = namespace(*(x for x in jax.tree.leaves((self, index)) if isinstance(x, jax.core.Tracer)))
         if self.order is None:
             index = xp.clip(index, 0, len(jax.tree.leaves(self.columns)[0]) - 1)
         else:
             index = xp.asarray(self.order).take(index, mode="clip")
-        return jax.tree.map(
-            lambda column: xp.asarray(column)[index].astype(working_type(column.dtype, self.dtype), copy=False),
-            self.columns,
-        )
+
+        def gather(column: Any) -> Any:
+            column = xp.asarray(column)
+            # NumPy's `take` is the faster, but would first copy the whole of a strided or unaligned column.
+            in_place = xp is np and column.flags.c_contiguous and column.flags.aligned
+            entries = column.take(index, axis=0) if in_place else column[index]
+            return entries.astype(working_type(column.dtype, self.dtype), copy=False)
+
+        return jax.tree.map(gather, self.columns)
 
     def whole(self) -> Any:
         if self.split is not None and self.split.mesh.is_multi_process:

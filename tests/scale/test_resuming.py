@@ -20,6 +20,14 @@ from tests.test_examples import ROOT
 FAR = {"beta": np.array([2.0, 1.0]), "age": np.array(-1.0), "log_sd": np.array(1.0)}
 
 
+@pytest.fixture(autouse=True)
+def ctrl_c_interrupts():
+    """A shell's background jobs ignore it."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.fixture(scope="module")
 def data():
     return gj.group(**cases.ragged())

@@ -41,6 +41,11 @@ def test_mapped_rows_stream_and_give_the_same_fit(pair, fits):
     assert_same(fits[1].influence(refit=1).to_numpy(float), fits[0].influence(refit=1).to_numpy(float))
 
 
+def test_a_streamed_fit_predicts(fits):
+    resident, streamed = (fit.predict(mean=lambda _, b, row, subject: row["x"][1] * subject["age"] + b) for fit in fits)
+    assert_same(streamed.to_numpy(), resident.to_numpy())
+
+
 def test_a_streamed_fit_is_saved_with_its_rows(fits, tmp_path):
     fits[1].save(tmp_path / "streamed.fit")
     assert_same(gj.load(tmp_path / "streamed.fit", MODEL).data.rows, fits[0].data.rows, rtol=0)
