@@ -115,7 +115,7 @@ def estimate_with(
     check_settings(model, data, settings)
     method, optimizer, max_steps = settings.method, settings.optimizer, settings.max_steps
     with jax.enable_x64(True):
-        climb = ascend if optimizer is None else OptaxAscent(optimizer, parameters)
+        climb = ascend if optimizer is None else OptaxAscent(optimizer, parameters, settings.log_prior)
         with Progress(progress) as bar, Objective(model, parameters, data, settings.log_prior) as objective:
             trail = trail or Trail(parameters)
             objective.on_evaluation = lambda point: (trail(point), bar(point))[1]

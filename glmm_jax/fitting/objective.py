@@ -136,17 +136,21 @@ class Objective:
             # Waiting for a streamed batch frees its memory before this thread loads the next.
             return jax.device_get(out) if self.data.streamed else out, totals
 
-        def own_totals() -> tuple[np.ndarray, np.ndarray]:
+        def own_totals() -> tuple[str, np.ndarray, np.ndarray]:
             jobs = [(w, theta, x) for theta, starts in requests for w, x in zip(self._work, starts, strict=True)]
             found, totals = zip(*self._map(jax.tree.structure(list(settings.values())), run, jobs), strict=True)
             outcomes.extend(found)
             with np.errstate(all="ignore"):
-                return thetas, np.reshape([np.asarray(x) for x in totals], (len(requests), n, -1)).sum(1)
+                return str(rule), thetas, np.reshape([np.asarray(x) for x in totals], (len(requests), n, -1)).sum(1)
 
         # Every process adds the same numbers in the same order, and so takes the same decisions.
-        asked, totals = zip(*from_each_process(own_totals, self.data.spans_processes), strict=True)
-        if not all(x.shape == thetas.shape and np.allclose(x, asked[0], 1e-9, 1e-12, True) for x in asked[1:]):
-            raise ValueError("The processes are at different parameters. Give each the same model, start and options.")
+        rules, asked, totals = zip(*from_each_process(own_totals, self.data.spans_processes), strict=True)
+        if len(set(rules)) > 1 or not all(
+            x.shape == asked[0].shape and np.allclose(x, asked[0], 1e-9, 1e-12, True) for x in asked[1:]
+        ):
+            raise ValueError(
+                "The processes are at different parameters or rules. Give each the same start and options."
+            )
         with np.errstate(all="ignore"):
             total = np.sum(totals, axis=0)
         return [self._point(theta, rule, total[k], outcomes[k * n : (k + 1) * n]) for k, theta in enumerate(thetas)]

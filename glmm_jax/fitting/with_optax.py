@@ -1,5 +1,6 @@
 """Ascent by an optimiser of the user's choice."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,13 +15,13 @@ from glmm_jax.fitting.parameters import Parameters
 class OptaxAscent:
     """Stands in for `ascend`. The optimiser minimises minus the objective per subject, over unconstrained leaves."""
 
-    def __init__(self, optimizer: Any, parameters: Parameters) -> None:
+    def __init__(self, optimizer: Any, parameters: Parameters, log_prior: Callable[[Any], Any] | None) -> None:
         import optax
 
         if not isinstance(optimizer, optax.GradientTransformation):
             raise TypeError(f"optimizer must be an optax optimiser such as optax.adam(0.05), not {optimizer!r}.")
         self._optimizer, self._parameters = optax.with_extra_args_support(optimizer), parameters
-        self._apply = optax.apply_updates
+        self._apply, self._log_prior = optax.apply_updates, log_prior
 
     def __call__(
         self, objective: Objective, point: Point, metric: Metric, tolerance: float, max_steps: int
@@ -31,8 +32,8 @@ class OptaxAscent:
         def update(theta: jax.Array, value: jax.Array, gradient: jax.Array, state: Any, data: Any) -> Any:
             def loss(tree: Any) -> jax.Array:  # traced only by optimisers with a line search
                 theta = parameters.from_tree(tree)
-                prior = objective.prior(theta) if objective.prior else 0
-                return scale * (log_marginal(objective.model, theta, data, rule) + prior)
+                prior = self._log_prior(parameters.to_params(theta)) if self._log_prior else 0
+                return scale * (log_marginal(objective.model, theta, data, rule) + prior).astype(theta.dtype)
 
             tree = parameters.to_tree(theta)
             (slopes,) = jax.linear_transpose(parameters.from_tree, tree)(scale * gradient)

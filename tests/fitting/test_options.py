@@ -60,8 +60,12 @@ def test_a_prior_moves_the_estimate_but_is_not_in_the_likelihood():
 
 @pytest.mark.parametrize("optimizer", [optax.adam(0.1), optax.lbfgs()], ids=["adam", "lbfgs"])
 def test_optax_optimisers_reach_the_same_fit(optimizer):
-    plain, fit = fit_gaussian(), fit_gaussian(optimizer=optimizer)
-    assert fit.converged and fit.log_likelihood == pytest.approx(plain.log_likelihood, abs=1e-5)
+    def log_prior(params):
+        return -sum((x**2).sum() for x in jax.tree.leaves(params)) / 20
+
+    plain, fit = fit_gaussian(log_prior=log_prior), fit_gaussian(log_prior=log_prior, optimizer=optimizer)
+    assert fit.converged
+    assert fit.log_likelihood + fit.log_prior == pytest.approx(plain.log_likelihood + plain.log_prior, abs=1e-5)
     assert_allclose(c.flat(fit.standard_errors), c.flat(plain.standard_errors), rtol=2e-3)
 
 

@@ -77,6 +77,7 @@ def test_two_processes_give_the_results_of_one_and_refuse_together(one_device, t
         "columns": "rows['x'] is float64 with entries of shape () in process 0 and absent in 1",
         "input": "rows has length 2, but by has 1 labels",
         "start": "different parameters",
+        "rule": "different parameters or rules",
         "save": "split among several processes",
         "predict": "split among several processes",
         "missing": f"rows['x'] holds NaN for subject {results[1]['holder']!r}",

@@ -103,6 +103,7 @@ def processes():
     }
     data, fit, found = everything(own, devices=devices)
     refusals["start"] = refusal(lambda: gj.fit(MODEL, PARAMS | {"age": float(me)}, data))
+    refusals["rule"] = refusal(lambda: gj.fit(MODEL, PARAMS, data, gj.Quadrature(3 + me)))
     refusals["save"] = refusal(lambda: fit.save(sys.argv[2] + ".fit"))
     refusals["predict"] = refusal(lambda: fit.predict(mean=lambda params, b, row, subject: b))
     if me:
