@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from glmm_jax.engine.mode_search import NEARBY
 from glmm_jax.engine.rules import Rule
 from glmm_jax.fitting.metrics import inverse_root, units
 from glmm_jax.fitting.stack import Points, Stack
@@ -96,7 +97,7 @@ class Lockstep:
         basis = np.where(both, scale[:, :, None] * (left * values[:, None]) @ left.swapaxes(1, 2), 0)
         basis /= np.maximum(np.abs(basis / units(here.theta)[:, :, None]).max(1, keepdims=True), 1)
         thetas = (here.theta[:, None] + _STEP * basis.swapaxes(1, 2)).reshape(-1, size)
-        moved = self.stack(which.repeat(size), thetas, rule, self.points.modes(which.repeat(size)))
+        moved = self.stack(which.repeat(size), thetas, rule, self.points.modes(which.repeat(size)), NEARBY)
         computed = np.isfinite(moved.value).reshape(-1, size).all(1)
         curvature = (here.gradient[:, None] - moved.gradient.reshape(-1, size, size)) @ basis / _STEP
         curvature = np.where(both & computed[:, None, None], curvature, eye)

@@ -22,10 +22,13 @@ from glmm_jax.fitting.parameters import Parameters
 from glmm_jax.fitting.plateaus import Flatness
 from glmm_jax.fitting.replay import Checks
 from glmm_jax.fitting.stack import Layout, Stack, Task
+from glmm_jax.fitting.threads import one_blas_thread
 
 _MAX_CHUNK = 256  # responses
 _CHUNK_NUMBERS = 2**22  # responses times rows times parameters squared, which bounds a chunk's memory
 _MAX_LINKED_ROWS = 20_000  # with several factors; beyond it, a call holds too much work to gain from company
+# So many responses, this short, lose more to the padding of a single fit's tiles than it takes to compile their own.
+_MANY, _FEW_ROWS = 1000, 4000
 _TOLERANCE = 1e-8  # of the Newton decrement; a last step with the measured curvature then squares what is left
 _MAX_ROUNDS = 4
 _MIN_STEPS = 200  # a lower `max_steps` is a wish to stop early, which only `estimate` grants
@@ -37,7 +40,7 @@ Result = TypeVar("Result")
 
 
 class Batcher:
-    """Fits responses that replace some columns of `data.rows`. Use in 64-bit mode."""
+    """Fits `count` responses that replace some columns of `data.rows`. Use in 64-bit mode."""
 
     def __init__(
         self,
@@ -45,6 +48,7 @@ class Batcher:
         parameters: Parameters,
         data: GroupedData,
         settings: Settings,
+        count: int,
         runaway: Runaway | None = None,
     ) -> None:
         check_settings(model, data, settings)
@@ -56,11 +60,11 @@ class Batcher:
         usual = settings.optimizer is None and settings.max_steps >= _MIN_STEPS and data.dtype == np.float64
         if not usual or (data.factors is not None and data.n_rows > _MAX_LINKED_ROWS):
             return
-        with Objective(model, parameters, data, settings.log_prior) as objective:
+        snug = count > _MANY and data.n_rows < _FEW_ROWS
+        with Objective(model, parameters, data, settings.log_prior, snug) as objective:
             if objective.batch_sizes():
-                objective.from_modes(
-                    parameters.start, self._rule, [None], Effort(0)
-                )  # compiled here, and not on every thread
+                # Compiled here, and not on every thread.
+                objective.from_modes(parameters.start, self._rule, [None], Effort(0))
                 self._layout, size = Layout(objective), len(parameters.start)
                 each = data.n_rows * size + data.n_subjects * size**2
                 self.chunk_size = int(np.clip(_CHUNK_NUMBERS // each, 1, _MAX_CHUNK))
@@ -133,11 +137,16 @@ def _converge(lockstep: Lockstep, checks: Checks) -> np.ndarray:
 
 
 def estimate_many(
-    model: Model, parameters: Parameters, data: GroupedData, settings: Settings, responses: Iterable[Columns | None]
+    model: Model,
+    parameters: Parameters,
+    data: GroupedData,
+    settings: Settings,
+    responses: Iterable[Columns | None],
+    count: int,
 ) -> Iterator[Estimate | ValueError | None]:
     """As `estimate_with` on each response's columns, which are in the order of `data.rows`. None passes through."""
     with jax.enable_x64(True):
-        batcher, size = Batcher(model, parameters, data, settings), len(parameters.start)
+        batcher, size = Batcher(model, parameters, data, settings, count), len(parameters.start)
 
     def alone(columns: Columns) -> Estimate | ValueError:
         try:
@@ -156,7 +165,7 @@ def in_chunks(function: Callable[[list[Item]], list[Result]], items: Iterable[It
     """`function` over lists of `size` items, on every core. Items are read only as they are needed."""
 
     def in_worker(chunk: list[Item]) -> list[Result]:
-        with jax.enable_x64(True):  # the mode is local to each thread
+        with jax.enable_x64(True), one_blas_thread():  # the mode is local to each thread
             return function(chunk)
 
     items, workers = iter(items), usable_cores()

@@ -4,11 +4,10 @@ from dataclasses import dataclass
 from functools import cached_property, reduce
 from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
 
 from glmm_jax.families import Covariance
-from glmm_jax.formula.components import slopes
+from glmm_jax.fitting.restricted import slopes
 from glmm_jax.formula.model import effect_spans
 from glmm_jax.formula.rows import Rows
 
@@ -45,8 +44,7 @@ class Linear:
     def __init__(self, fit: "FormulaFit") -> None:
         self.theta, self.submodels, self.family = fit.estimate.theta, fit.submodels, fit.family
         self.roles = list(fit.submodels)
-        numbered = fit.estimate.parameters.to_params(np.arange(len(self.theta), dtype=float))
-        self.places = jax.tree.map(lambda x: x.astype(int), numbered)
+        self.places = fit.quantities.places
         self.shape = self.theta[self.places["shape"]]
         self.parts, self.sizes = [], dict.fromkeys(fit.design.groups, 0)
         spans = effect_spans(fit.submodels).values()

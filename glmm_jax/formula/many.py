@@ -12,12 +12,12 @@ from glmm_jax.engine.rules import Rule
 from glmm_jax.families import Family, Link, get_family
 from glmm_jax.fitting.auto import Auto
 from glmm_jax.fitting.progress import track
-from glmm_jax.formula.aliasing import aliased_columns
 from glmm_jax.formula.design import Design
 from glmm_jax.formula.errors import DataError, FormulaError
 from glmm_jax.formula.evaluation import Functions
 from glmm_jax.formula.frames import read_table
 from glmm_jax.formula.glmm import check_options, read_design
+from glmm_jax.formula.nesting import lies_within
 from glmm_jax.formula.outcome import read_outcome
 from glmm_jax.formula.refits import Observed, fit_responses
 from glmm_jax.formula.response import Response
@@ -88,7 +88,7 @@ class FormulaFits(ManyFits):
             return "REML likelihoods with different fixed effects are not comparable. Fit both with reml=False"
         if differing := [name for name, option in self._options.items() if option != small._options[name]]:
             return f"they must differ in their fixed effects alone, but differ in {', '.join(differing)}"
-        if other.shape[1] >= own.shape[1] or not aliased_columns(np.hstack([own, other]))[own.shape[1] :].all():
+        if other.shape[1] >= own.shape[1] or not lies_within(other, own):
             return "the others' fixed effects must be a special case of these. Write large.test(small)"
         return ""
 
@@ -153,7 +153,7 @@ def glmm_many(
 
     design, full_family = read(np.zeros(len(shared)))
     observed = map(partial(_observed, design, full_family, read), source, source.labels)
-    records = fit_responses(design, observed, method, bool(reml), max_steps)
+    records = fit_responses(design, observed, len(source), method, bool(reml), max_steps)
     parsed = parse_formula(formula)
     facts: dict[str, Any] = columns | {"family": (full_family.name, full_family.link.name), "reml": reml}
     facts |= {"zero_inflation": zero_inflation, "dispersion": dispersion, "offsets": set(parsed.offsets)}

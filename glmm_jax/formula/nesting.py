@@ -34,7 +34,7 @@ def obstacle(one: "FormulaFit", other: "FormulaFit") -> str:
         return f"a {one.family.name} and a {other.family.name} likelihood mix probabilities with densities"
     if one.reml:
         first, second = one.design.predictors["mean"].fixed.matrix, other.design.predictors["mean"].fixed.matrix[order]
-        if not (first.shape == second.shape and _within(first, second)):
+        if not (first.shape == second.shape and lies_within(first, second)):
             return f"they are REML fits with different fixed effects, and so describe different residuals. {_FIT_BY_ML}"
         volumes = [np.linalg.slogdet(fit.submodels["mean"].basis.transform)[1] for fit in (one, other)]
         if abs(volumes[0] - volumes[1]) > 1e-6:
@@ -90,7 +90,7 @@ def _matching_rows(one: "FormulaFit", other: "FormulaFit") -> np.ndarray | None:
     return order if np.array_equal(keys[0], keys[1][order]) else None
 
 
-def _within(inner: np.ndarray, outer: np.ndarray) -> bool:
+def lies_within(inner: np.ndarray, outer: np.ndarray) -> bool:
     """Whether the columns of `outer` span those of `inner`."""
     return not inner.shape[1] or bool(aliased_columns(np.column_stack([outer, inner]))[outer.shape[1] :].all())
 
@@ -110,7 +110,7 @@ def nesting(small: "FormulaFit", large: "FormulaFit") -> Nesting:
             continue
         (x, offset), (wider, other_offset) = _fixed_part(inner, len(order)), _fixed_part(outer, len(order))
         shift = offset - other_offset[order]
-        nested &= _within(np.column_stack([x, shift]) if np.abs(shift).max() > 1e-10 else x, wider[order])
+        nested &= lies_within(np.column_stack([x, shift]) if np.abs(shift).max() > 1e-10 else x, wider[order])
         terms, others = (predictor.random if predictor else () for predictor in (inner, outer))
         nested &= all(_term_within(term, small.design, others, large.design, order) for term in terms)
         for group, factor in large.design.groups.items():
@@ -156,14 +156,14 @@ def _term_within(
     def held(columns: np.ndarray, host: RandomTerm) -> bool:
         matrix, single = host.columns.matrix[order], columns.shape[1] == 1
         if host.covariance == "us" or (host.covariance == "cs" and matrix.shape[1] == 2):
-            return _within(columns, matrix)
+            return lies_within(columns, matrix)
         if host.covariance == term.covariance and host.columns.names == term.columns.names:
             return True
         if host.covariance == "cs" and term.covariance == "diag":
             return set(term.columns.names) <= set(host.columns.names)
         # One effect is a column on its own, or all of them with a correlation of one.
         parts = [*(matrix.T if host.covariance != "ar1" else []), *([matrix.sum(1)] * (host.covariance != "diag"))]
-        return single and any(_within(columns, part[:, None]) for part in parts)
+        return single and any(lies_within(columns, part[:, None]) for part in parts)
 
     matrix = term.columns.matrix
     pieces = list(matrix.T[..., None]) if term.covariance == "diag" else [matrix]

@@ -40,7 +40,7 @@ _FAST_LINKS = ("log", "logit", "probit", "cloglog")  # which are at their limits
 
 
 def fit_responses(
-    design: Design, responses: Iterable[Observed | Record], method: Rule | Auto, reml: bool, max_steps: int
+    design: Design, responses: Iterable[Observed | Record], count: int, method: Rule | Auto, reml: bool, max_steps: int
 ) -> Iterator[Record]:
     responses = map(unless_constant, responses)
     for first in responses:
@@ -48,12 +48,14 @@ def fit_responses(
             yield first
             continue
         with jax.enable_x64(True):
-            refitter = _Refitter(design, first.outcome, method, reml, max_steps)
+            refitter = _Refitter(design, first.outcome, count, method, reml, max_steps)
         yield from in_chunks(refitter, chain([first], responses), refitter.batcher.chunk_size)
 
 
 class _Refitter:
-    def __init__(self, design: Design, example: Outcome, method: Rule | Auto, reml: bool, max_steps: int) -> None:
+    def __init__(
+        self, design: Design, example: Outcome, count: int, method: Rule | Auto, reml: bool, max_steps: int
+    ) -> None:
         self._design, self._reml, self._max_steps = design, reml, max_steps
         family, trials = example.family, design.weights.get("trials", example.trials)
         self._whitened = whitened_predictors(design)
@@ -73,7 +75,7 @@ class _Refitter:
         if family.limit and family.limit.parameter == "log_dispersion" and "dispersion" not in design.predictors:
             runaway = Runaway(int(self._places["dispersion"][0]), family.limit.direction)
         settings = Settings(self._method, restriction(self._common, self._data) if reml else None, None, max_steps)
-        self.batcher = Batcher(self._model, parameters, self._data, settings, runaway)
+        self.batcher = Batcher(self._model, parameters, self._data, settings, count, runaway)
         self._objective = cache(partial(Objective, self._model, parameters, self._data, None))
 
     def __call__(self, observed: list[Observed | Record]) -> list[Record]:

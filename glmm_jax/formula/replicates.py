@@ -41,7 +41,7 @@ def replicates(fit: FormulaFit, n: int, rng: np.random.Generator) -> Iterator[Re
         return Observed(design, replace(outcome, y=y))
 
     responses = (observed(y) for block in FormulaResponses(fit, rows).draw(n, rng) for y in block)
-    return fit_responses(design, responses, settings.method, fit.reml, settings.max_steps)
+    return fit_responses(design, responses, n, settings.method, fit.reml, settings.max_steps)
 
 
 def _repeated(design: Design, places: np.ndarray) -> Design:

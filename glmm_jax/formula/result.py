@@ -10,7 +10,7 @@ import pandas as pd
 from glmm_jax.engine.data import GroupedData
 from glmm_jax.engine.model import Model
 from glmm_jax.fitting.estimation import Estimate
-from glmm_jax.formula import conditional, curves, explained, means, nesting, new_groups, prediction, report, term_tests
+from glmm_jax.formula import curves, explained, means, nesting, new_groups, prediction, report, term_tests
 from glmm_jax.formula.conditioned import Conditioned
 from glmm_jax.formula.design import Design
 from glmm_jax.formula.entries import FormulaEntries
@@ -159,8 +159,9 @@ class FormulaFit(Fit):
 
     @cached_property
     def conditioned(self) -> Conditioned:
-        rows = fitted_rows(self)
-        return Conditioned(self.linear, conditional.modes(self), rows.levels, [rows])
+        rows, found = fitted_rows(self), self.estimate.modes
+        modes = {name: found[name] if isinstance(found, dict) else found for name in self.design.groups}
+        return Conditioned(self.linear, modes, rows.levels, [rows])
 
     @property
     def responses(self) -> FormulaResponses:

@@ -115,7 +115,7 @@ def sampled_replicates(fit: "Fit", n: int, rng: np.random.Generator) -> Iterator
         return y.astype(dtype)
 
     responses = (cast(y) for block in chain([first], blocks) for y in block)
-    return fit_columns(fit.model, parameters, data, estimate.settings, column, responses)
+    return fit_columns(fit.model, parameters, data, estimate.settings, column, responses, n)
 
 
 def _fits_in(dtype: np.dtype, values: np.ndarray) -> bool:

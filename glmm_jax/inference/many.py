@@ -91,11 +91,17 @@ def warn_of_trouble(fits: ManyFits) -> None:
 
 
 def fit_columns(
-    model: Model, parameters: Parameters, data: GroupedData, settings: Settings, column: str, responses: Iterable[Any]
+    model: Model,
+    parameters: Parameters,
+    data: GroupedData,
+    settings: Settings,
+    column: str,
+    responses: Iterable[Any],
+    count: int,
 ) -> Iterator[Record]:
     """Fit each of `responses` in place of `data.rows[column]`, whose order and type they have."""
     varying = (None if (y == y.flat[0]).all() else {column: y} for y in responses)
-    for found in estimate_many(model, parameters, data, settings, varying):
+    for found in estimate_many(model, parameters, data, settings, varying, count):
         if found is None:
             yield Record("constant", "The response has one value in every row, so nothing can be estimated.")
         elif isinstance(found, ValueError):
@@ -138,7 +144,9 @@ def fit_many(
     with jax.enable_x64(True):
         parameters = Parameters(params, constraints, fixed, data.dtype)
     ordered = (y[order].astype(dtype) for y in columns)
-    records = fit_columns(model, parameters, data, Settings(method, log_prior, None, max_steps), column, ordered)
+    records = fit_columns(
+        model, parameters, data, Settings(method, log_prior, None, max_steps), column, ordered, len(columns)
+    )
     fits = ManyFits(track(records, len(columns), "Fitting", progress), columns.labels)
     warn_of_trouble(fits)
     return fits

@@ -95,6 +95,13 @@ def test_results_keep_their_order_across_chunks(plain):
     np.testing.assert_allclose(fits.params, np.tile(plain.params, (90, 1)), rtol=1e-10)
 
 
+@pytest.mark.slow
+def test_thousands_of_responses_on_tiles_of_their_own(plain):
+    fits = many(np.tile(genes(6), 200))
+    np.testing.assert_allclose(fits.params, np.tile(plain.params, (200, 1)), rtol=1e-8)
+    np.testing.assert_allclose(fits.standard_errors, np.tile(plain.standard_errors, (200, 1)), rtol=1e-6)
+
+
 def test_only_hopeless_responses():
     with pytest.warns(gj.FitWarning, match="2 constant"):
         fits = many(np.zeros((160, 2)))
