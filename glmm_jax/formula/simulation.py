@@ -143,7 +143,7 @@ class FormulaResponses(Responses):
             "outside the family's range for nearly all effects, so it cannot be simulated."
         )
 
-    def moments(self, effects: Effects, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    def moments(self, effects: Effects, rng: np.random.Generator, n: int = 0) -> tuple[np.ndarray, np.ndarray]:
         return rowwise(_moments, self._fit.family, self._row(effects), self._linear.shape)
 
     def probabilities(self, effects: Effects, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:

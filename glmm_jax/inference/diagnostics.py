@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from glmm_jax.inference.fit import Fit
 
 _EFFECT_DRAWS = 20
+_SCALING_DRAWS = 200  # rough moments will do, for the data and the simulations are scaled alike
 _LEAST_SHARE = 0.25  # of a statistic's variance: so few draws cannot establish a smaller one
 _EDGE = 2.0**-53  # the least distance from 1 that a probability can have
 
@@ -61,7 +62,7 @@ def check_dispersion(fit: "Fit", n: int = 1000, seed: Any = 0, *, progress: bool
     responses = fit.responses
 
     def squared_residuals(effects: Any, rng: np.random.Generator) -> Terms:
-        mean, variance = responses.moments(effects, rng)
+        mean, variance = responses.moments(effects, rng, _SCALING_DRAWS)
         scale = _inverse_sd(variance)
         return lambda y: ((y - mean) * scale) ** 2
 

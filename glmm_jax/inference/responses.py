@@ -68,12 +68,12 @@ class Responses(ABC):
     def draw(self, n: int, rng: np.random.Generator, effects: Any = None) -> Iterator[np.ndarray]:
         """`n` sets of responses in blocks shaped `(sets, rows)`, each with new effects unless `effects` are given."""
 
-    def moments(self, effects: Any, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's mean and variance."""
+    def moments(self, effects: Any, rng: np.random.Generator, n: int = _REPLICATES) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's mean and variance; from `n` draws, where they have no closed form."""
         centre, total, squares = self.observed, np.zeros(1), np.zeros(1)
-        for block in self.draw(_REPLICATES, rng, effects):
+        for block in self.draw(n, rng, effects):
             total, squares = total + (block - centre).sum(0), squares + ((block - centre) ** 2).sum(0)
-        return centre + total / _REPLICATES, (squares - total**2 / _REPLICATES) / (_REPLICATES - 1)
+        return centre + total / n, (squares - total**2 / n) / (n - 1)
 
     def probabilities(self, effects: Any, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """P(Y < y) and P(Y ≤ y) at the observed y, from its rank among replicates."""
