@@ -8,8 +8,10 @@ import pandas as pd
 
 from glmm_jax.engine.data import take
 from glmm_jax.engine.grouping import group
-from glmm_jax.engine.marginal import integrate
 from glmm_jax.engine.model import Model
+from glmm_jax.engine.rules import Laplace
+from glmm_jax.fitting.objective import Objective
+from glmm_jax.fitting.parameters import Parameters
 from glmm_jax.formula.conditioned import Conditioned
 from glmm_jax.formula.errors import DataError, listing
 from glmm_jax.formula.linear import Effects, Linear
@@ -93,7 +95,8 @@ def _search(linear: Linear, rows: Rows, held: Effects, free: dict[str, np.ndarra
         "row": take(linear.predictors(rows, held) | rows.columns, np.arange(len(rows) + len(spare))),
         "loadings": {key: np.pad(x, [(0, len(spare)), (0, 0)]) for key, x in loadings.items()},
     }
-    with jax.enable_x64(True):
-        data = group(entries, by_factor(labels))
-        found = integrate(model, linear.shape, data)
-    return {name: np.asarray(u) for name, u in named(found.mode).items()}
+    with jax.enable_x64(True):  # as a fit would, whose compiled code serves other numbers of rows and groups
+        parameters = Parameters(linear.shape, None, None, np.dtype(float))
+        with Objective(model, parameters, group(entries, by_factor(labels)), None) as objective:
+            (found,) = objective.from_modes(parameters.start, Laplace(), [None])
+    return named(found.per_subject("mode"))

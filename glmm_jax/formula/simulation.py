@@ -150,14 +150,14 @@ class FormulaResponses(Responses):
         family, row, y = self._fit.family, self._row(effects), self._rows.columns["y"]
         found, size = np.zeros((2, len(y))), chunk_size(len(y))
 
-        def at(function: Any, places: np.ndarray, y: np.ndarray) -> np.ndarray:
+        def at(function: Any, places: np.ndarray, y: np.ndarray, size: int | None = None) -> np.ndarray:
             return rowwise(function, family, take(row, places) | {"y": y}, self._linear.shape, size=size)
 
         summed = y <= _MAX_SUMMED if family.support.discrete and not family.censored else np.zeros(len(y), bool)
         places, count = np.flatnonzero(summed), family.support.lower
         while places.size:
             found[0, places] = found[1, places]
-            found[1, places] += np.exp(at(log_density, places, np.full(len(places), count)))
+            found[1, places] += np.exp(at(log_density, places, np.full(len(places), count), size))
             places, count = places[y[places] > count], count + 1
         if (places := np.flatnonzero(~summed)).size:
             y = y[places]
@@ -166,7 +166,7 @@ class FormulaResponses(Responses):
             else:  # only zero can be an atom
                 found[:, places] = at(_cdf, places, y)
                 if (zeros := places[y == 0]).size:
-                    found[0, zeros] = at(_cdf, zeros, np.full(len(zeros), -1e-300))
+                    found[0, zeros] = at(_cdf, zeros, np.full(len(zeros), -1e-300), size)
         lower, upper = np.minimum(found, 1)
         return lower, upper
 

@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from glmm_jax.engine.posterior import posterior
@@ -121,7 +122,8 @@ class SampledResponses(Responses):
 
     def _one_set(self, words: jax.Array, effects: Any = None) -> jax.Array:
         fit, data, (effects_key, key) = self._fit, self._fit.data, jax.random.split(as_key(words))
-        params = on_device(fit.params)
+        # From an array, which is an input of the compiled code, where single numbers would be part of it.
+        params = on_device(fit.estimate.parameters.to_params(jnp.asarray(fit.estimate.theta)))
         b = at_rows(self._new_effects(effects_key, params) if effects is None else effects, level_codes(data))
         draws = each_row(fit.model, data, b, lambda key, *rest: self._sampler.observation(key, params, *rest), key)
         if draws.shape != (wanted := data.rows[self._sampler.column].shape):
