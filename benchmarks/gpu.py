@@ -89,10 +89,9 @@ def main() -> None:
     for name, default in {"subjects": 1_000_000, "sample": 20_000, "responses": 2000}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     sizes, began, cores = parser.parse_args(), time.perf_counter(), sorted(os.sched_getaffinity(0))
-    few = max(sizes.responses // 10, 1)
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         os.sched_setaffinity(0, cores[:1])  # the new process inherits it
-        waiting = pool.submit(on_one_core, sizes.sample, few)
+        waiting = pool.submit(on_one_core, sizes.sample, sizes.responses)
         os.sched_setaffinity(0, cores[1:] or cores)
         jax.config.update("jax_enable_x64", True)
 
@@ -109,14 +108,14 @@ def main() -> None:
             print_row(name, duration(timings[name].first), duration(timings[name].warm))
         core = waiting.result()
 
-    checks[MANY] = timings[MANY].result[:few]
+    checks[MANY] = timings[MANY].result
     errors = {name: difference(checks[name], core[name].result) for name in core}
     double, single = timings["Importance, 1,024 draws"].result, timings["float32"].result
     errors["float32"] = float(np.linalg.norm(single - double) / np.linalg.norm(double))
     print()
     print_heading("Task", "One core, scaled up", "Speed-up", "Relative difference", "Tolerance")
     for name, timing in core.items():
-        seconds = timing.warm * (sizes.responses / few if name == MANY else sizes.subjects / sizes.sample)
+        seconds = timing.warm * (1 if name == MANY else sizes.subjects / sizes.sample)
         speed = f"{seconds / timings[name].warm:.3g}"
         print_row(name, duration(seconds), speed, f"{errors[name]:.1e}", f"{TOLERANCES[name]:.0e}")
     print_row("float32 against float64", "", "", f"{errors['float32']:.1e}", f"{TOLERANCES['float32']:.0e}")
