@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
+from operator import add
 from typing import Any
 
 import jax
@@ -99,6 +101,25 @@ class Integrand:
         made = {node: x for node, x in values.items() if node not in hoisted.inputs and hoisted.depth(node, x) == 2}
         return Parts(*densities, values | materialise(tile, {node: x for node, x in made.items() if is_float(x)}))
 
+    def copy_to_lanes(self, tile: Tile, shared: Parts) -> Parts:
+        """For `hoist`, from a caller that wants each lane's own derivatives."""
+
+        def copy(values: Values, lanes: tuple[Tile, Any]) -> Values:
+            return {node: jnp.broadcast_to(x, _lane_shape(lanes[0]) + x.shape) for node, x in values.items()}
+
+        return Parts(*map(copy, shared, self.lanes(tile)))
+
+    def sum_to_slots(self, tile: Tile, per_lane: Parts) -> jax.Array:
+        """Over the lanes of every term that has an array."""
+
+        def total(x: jax.Array, owner: Any) -> jax.Array:
+            if owner is None or len(tile.live) == 1:
+                return x if owner is None else x.sum(0, keepdims=True)
+            return jax.ops.segment_sum(x, owner, len(tile.live), mode="clip")
+
+        pairs = zip(per_lane, self.lanes(tile), strict=True)
+        return reduce(add, (total(x, lanes.owner) for x, (lanes, _) in pairs if x is not None))
+
     def map_lanes(self, function: Callable[..., jax.Array], tile: Tile, per_subject: Any, values: Parts) -> Parts:
         """`function(x, per_subject)` for each value x that has lanes, with `per_subject` broadcast to match."""
         per_lane = Parts(per_subject, _to_strips(tile, per_subject))
@@ -164,6 +185,10 @@ def expanded(term: Term, inputs: Values) -> tuple[Program, Values]:
     return traced.program, {**traced.captured, **renamed}
 
 
+def _lane_shape(tile: Tile) -> tuple[int, ...]:
+    return tile.live.shape if tile.owner is None else tile.owner.shape
+
+
 def _to_strips(tile: Tile, per_subject: Any) -> Any:
     if tile.owner is not None and len(tile.live) == 1:
         return jax.tree.map(lambda x: jnp.broadcast_to(x, tile.owner.shape + x.shape[1:]), per_subject)
@@ -183,7 +208,7 @@ def map_term_lanes(term: Term, function: Callable[..., jax.Array], per_lane: Any
 
 
 def _hoist(term: Term, shared: Values, fixed: Values, tile: Tile, keep: jax.Array | None) -> Values:
-    lanes = tile.live.shape if tile.owner is None else tile.owner.shape
+    lanes = _lane_shape(tile)
 
     def with_lanes(values: Values, nodes: Any) -> Values:
         bare = [node for node in nodes if node in values and not term.inner.depth(node, values[node])]
@@ -192,9 +217,8 @@ def _hoist(term: Term, shared: Values, fixed: Values, tile: Tile, keep: jax.Arra
     def with_guards(values: Values) -> Values:
         return values if keep is None else map_term_lanes(term, guarded, keep, values)
 
-    # A caller that wants per-subject scores has already given each subject its copy.
-    given = {node: _to_strips(tile, x) for node, x in shared.items() if term.inner.depth(node, x)}
-    values = {**fixed, **shared, **given}
+    given = any(term.inner.depth(node, x) for node, x in shared.items())  # by `copy_to_lanes`
+    values = {**fixed, **shared}
     used = set(term.varying).intersection(node for step in term.hoisted.steps for node in step.inputs)
     if given or term.size(used) <= _MAX_PER_LANE:
         return stage_by_row(term.hoisted, with_guards(with_lanes(values, term.varying)), len(tile.mask))

@@ -31,7 +31,8 @@ def over_rows(
     """
     per_strip, per_row = _split(program, values)
     if _on_cpu() and (apart or len(per_row.steps) >= _LONG or mask.size > rows_per_tile()):
-        outputs, unfused = _with_repeats(per_strip, per_row, values, len(mask)), [True] * len(program.outputs)
+        outputs = per_row.over_lanes(values | _repeated(per_row, per_strip.stage(values), len(mask)))
+        unfused = [True] * len(outputs)
     else:
         outputs, unfused = program.over_lanes(values), [_on_cpu() and x for x in _own_special_steps(per_row)]
 
@@ -45,13 +46,13 @@ def over_rows(
 def stage_by_row(program: Program, values: Values, width: int) -> Values:
     """`program.stage`. In reverse mode each strip's values get sums over rows, which are kept from long expressions."""
     per_strip, per_row = _split(program, values)
-    if not (_on_cpu() and per_row.primitives & _SPECIAL):
+    special = tuple(node for step in per_row.steps if step.operation.primitives & _SPECIAL for node in step.outputs)
+    if not (_on_cpu() and special):
         return program.stage(values)
-    by_row = program.descendants(n for n in program.inputs if program.depth(n, values[n]) == 2)
-    early = Program(program.steps, tuple(n for n in program.outputs if n not in by_row), program.types).pruned()
-    return dict(zip(program.outputs, _with_repeats(per_strip, per_row, values, width), strict=True)) | early.stage(
-        values
-    )
+    early = per_strip.stage(values)
+    before_special = Program(per_row.steps, special, per_row.types).pruned().inputs
+    repeated = _repeated(per_row, {node: x for node, x in early.items() if node in before_special}, width)
+    return per_row.stage(values | early | repeated) | {node: x for node, x in early.items() if node in program.outputs}
 
 
 def _on_cpu() -> bool:
@@ -74,11 +75,11 @@ def _own_special_steps(program: Program) -> list[bool]:
     return [any(users[step] == 1 for step in steps) for steps in needs]
 
 
-def _with_repeats(per_strip: Program, per_row: Program, values: Values, width: int) -> list[jax.Array]:
+def _repeated(program: Program, per_strip: Values, width: int) -> Values:
     def repeated(node: Node, x: jax.Array) -> jax.Array:
-        return _repeat(x, jnp.ones(width, x.dtype)) if x.ndim == per_row.depth(node, x) == 1 and is_float(x) else x
+        return _repeat(x, jnp.ones(width, x.dtype)) if x.ndim == program.depth(node, x) == 1 and is_float(x) else x
 
-    return per_row.over_lanes(values | {n: repeated(n, x) for n, x in per_strip.stage(values).items()})
+    return {node: repeated(node, x) for node, x in per_strip.items()}
 
 
 @jax.custom_jvp

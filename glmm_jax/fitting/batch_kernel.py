@@ -16,6 +16,7 @@ from glmm_jax.engine.integrand import Integrand, Parts
 from glmm_jax.engine.kernel import find_peak, integrate_peak
 from glmm_jax.engine.mode_search import Effort
 from glmm_jax.engine.points import Points
+from glmm_jax.engine.program import Values
 from glmm_jax.engine.tiling import Tile
 
 THETA = 0  # the node of θ: the first argument of each traced function
@@ -90,15 +91,11 @@ def evaluate_batch(
             outcome = Outcome(values, out.status, out.mode, spread, error, None)
             return (values if with_scores else weights * values).sum(), outcome
 
-        copies = (
-            jax.tree.map(lambda x: jnp.broadcast_to(x, weights.shape + x.shape), varying) if with_scores else varying
-        )
+        copies = integrand.copy_to_lanes(tile, varying) if with_scores else varying
         derivative, outcome = jax.grad(total, has_aux=True)(copies)
         if with_scores:
-            flat = [x.reshape(len(x), -1) for x in jax.tree.leaves(derivative)]
-            slopes = jax.tree.leaves(jax.jacfwd(lambda t: share(t)[0])(own))
-            pairs = zip(flat, (x.reshape(-1, len(own)) for x in slopes), strict=True)
-            derivative = sum(x * slope if len(slope) == 1 else x @ slope for x, slope in pairs)
+            slopes = jax.jacfwd(lambda t: share(t)[0])(own)
+            derivative = integrand.sum_to_slots(tile, Parts(*map(_chain, derivative, slopes)))
         return outcome._replace(derivative=derivative)
 
     def store(index: jax.Array, outcomes: Outcome) -> Outcome:
@@ -119,3 +116,12 @@ def evaluate_batch(
 
 def _entry(index: jax.Array, x: jax.Array) -> jax.Array:
     return lax.dynamic_index_in_dim(x, index, keepdims=False, allow_negative_indices=False)
+
+
+def _chain(derivatives: Values, slopes: Values) -> jax.Array | None:
+    """Each lane's derivative in θ, from those in the shared values and theirs in θ; None if there are none."""
+    pairs = (
+        (x.reshape(len(x), -1), slopes[node].reshape(-1, slopes[node].shape[-1])) for node, x in derivatives.items()
+    )
+    terms = [x * slope if len(slope) == 1 else x @ slope for x, slope in pairs]
+    return sum(terms[1:], terms[0]) if terms else None
