@@ -18,6 +18,7 @@ from glmm_jax.engine.status import has_value
 from glmm_jax.fitting.batch_kernel import Batch, Outcome, precompute
 
 _NUMBERS_PER_BATCH, _MAX_TILES = 2**19, 64  # enough that dispatch, which holds Python's lock, is a small part of a call
+_NUMBERS_PER_SLOT = 16  # about what a call returns for a subject
 
 
 class Work(NamedTuple):
@@ -26,6 +27,7 @@ class Work(NamedTuple):
     piece: Piece
     device: Any  # None for the default one
     load: Callable[[], Batch]
+    n_tiles: int  # of tiles; the rest are padding
     subjects: np.ndarray  # each slot's position in the data; -1 for padding
     weights: np.ndarray
     places: Any  # where each mode stands among all; -1 for padding
@@ -44,7 +46,7 @@ def divide(piece: Piece, part: Part, workers: int) -> list[tuple[Piece, Part, np
     """Arguments of `prepare`: batches of about equal work, in a number that the workers can share evenly."""
     n_tiles, rows = piece.block.n_tiles, piece.block.shape[0] * piece.block.shape[-1]
     term, per = piece.integrand.terms.likelihood, piece.block.width if piece.integrand.whole_subjects else 1
-    numbers = rows * max(term.size(term.data) // per, 8)
+    numbers = rows * max(term.size(term.data) // per, 8) + _NUMBERS_PER_SLOT * piece.block.shape[1]
     size = min(max(_NUMBERS_PER_BATCH // numbers, 1), _MAX_TILES) if on_cpu() else 1
     count = min(-(-n_tiles // (size * workers)) * workers, n_tiles)
     piece = replace(piece, integrand=_first_seen(piece.integrand), inputs=send(piece.inputs, part.device))
@@ -70,7 +72,7 @@ def prepare(order: Order | None, piece: Piece, part: Part, numbers: np.ndarray, 
     if order is not None:
         places = jax.tree.map(lambda at: np.where(live[:, :1], at, -1), tiling.mode_places(tiles, order.names))
     kept = None if data.streamed else load(tiles, rows)
-    return Work(piece, device, lambda: kept or load(*cut()), subjects, weights, places)
+    return Work(piece, device, lambda: kept or load(*cut()), len(numbers), subjects, weights, places)
 
 
 def totals(out: Outcome, work: Work, batch: Batch) -> Any:
@@ -79,14 +81,18 @@ def totals(out: Outcome, work: Work, batch: Batch) -> Any:
     if not on_cpu():
         return _totals_on_device(*numbers, batch.weights)
     with np.errstate(all="ignore"):
-        return _totals(*map(np.asarray, numbers), work.weights)
+        return _totals(*_real_tiles(work, *numbers, work.weights))
+
+
+def _real_tiles(work: Work, *arrays: Any) -> list[np.ndarray]:
+    return [np.asarray(x)[: work.n_tiles if x.ndim > 1 else None] for x in arrays]
 
 
 def _totals(values: Any, status: Any, derivative: Any, weights: Any) -> Any:
     """In double precision, whatever that of the terms."""
     xp = namespace(values)
     values, derivative, weights = map(partial(xp.asarray, dtype=np.float64), (values, derivative, weights))
-    gradient = derivative if derivative.ndim == 1 else xp.einsum("gt,gtp->p", weights, derivative)
+    gradient = derivative if derivative.ndim == 1 else weights.ravel() @ derivative.reshape(weights.size, -1)
     value = xp.where((has_value(status) | (weights == 0)).all(), (weights * values).sum(), -np.inf)
     return xp.concatenate([value[None], gradient])
 
@@ -94,7 +100,7 @@ def _totals(values: Any, status: Any, derivative: Any, weights: Any) -> Any:
 def score_products(out: Outcome, work: Work) -> Any:
     """Σ weight · score scoreᵀ, computed where the scores are."""
     if on_cpu() or isinstance(out.derivative, np.ndarray):
-        return _products(np.asarray(out.derivative), work.weights)
+        return _products(*_real_tiles(work, out.derivative, work.weights))
     return _products_on_device(out.derivative, work.load().weights)
 
 

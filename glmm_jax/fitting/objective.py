@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from typing import Any
 
 import jax
@@ -23,6 +24,7 @@ from glmm_jax.fitting.batches import Work, send
 from glmm_jax.fitting.parameters import Parameters
 from glmm_jax.fitting.point import Point
 from glmm_jax.fitting.priors import bind_prior
+from glmm_jax.fitting.threads import one_blas_thread
 
 _MAX_SCORED = 100  # parameters; beyond it, per-subject scores cost more than they save
 _MAX_SCORED_INTERMEDIATES = 4096
@@ -55,7 +57,7 @@ class Objective:
         self._n_rows = max(data.n_rows, self.n_subjects)
         own = parts(data)
         self._workers = usable_cores() if batches.on_cpu() else _FEEDERS * len(own)
-        self._pool = ThreadPoolExecutor(self._workers)
+        self._pool, self._held = ThreadPoolExecutor(self._workers), ExitStack()
         self._settings: dict[tuple[Rule, Effort], dict[Any, Any]] = {}
         shared = max(sum(t.size(t.varying) for t in piece.integrand.terms) for piece in self.problem.pieces)
         self._with_scores = 0 < len(theta) <= _MAX_SCORED and 0 < shared <= _MAX_SCORED_INTERMEDIATES
@@ -65,10 +67,13 @@ class Objective:
         self._work: list[Work] = self._map("data", lambda job: batches.prepare(self.problem.order, *job), jobs)
 
     def __enter__(self) -> "Objective":
+        if self._with_scores and not self.data.crossed:  # otherwise some matrices are large enough for threads
+            self._held.enter_context(one_blas_thread())
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._pool.shutdown(cancel_futures=True)
+        with self._held:
+            self._pool.shutdown(cancel_futures=True)
 
     def scores_inform(self, size: int) -> bool:
         """Whether the scores tell of the curvature in `size` parameters. Nested and crossed data may have too few."""

@@ -1,4 +1,4 @@
-"""Keep NumPy's linear algebra to one thread while a fit is being set up.
+"""Keep NumPy's linear algebra to one thread during a fit.
 
 Its products here are tall and thin, and gain nothing from more. But once woken, OpenBLAS's threads spin for a tenth of
 a second, on the cores that the tiles need.
