@@ -28,6 +28,7 @@ from glmm_jax.fitting.threads import one_blas_thread
 
 _MAX_SCORED = 100  # parameters; beyond it, per-subject scores cost more than they save
 _MAX_SCORED_INTERMEDIATES = 4096
+_PER_CORE = 2  # calls in flight. With fewer, idle XLA threads take pieces of a tile, and its cache lines with them
 _FEEDERS = 3  # threads for each accelerator, and so the streamed batches that it holds at once
 _seen_programs: set[int] = set()
 
@@ -57,13 +58,16 @@ class Objective:
         self._n_rows = max(data.n_rows, self.n_subjects)
         own = parts(data)
         self._workers = usable_cores() if batches.on_cpu() else _FEEDERS * len(own)
-        self._pool, self._held = ThreadPoolExecutor(self._workers), ExitStack()
+
         self._settings: dict[tuple[Rule, Effort], dict[Any, Any]] = {}
         shared = max(sum(t.size(t.varying) for t in piece.integrand.terms) for piece in self.problem.pieces)
         self._with_scores = 0 < len(theta) <= _MAX_SCORED and 0 < shared <= _MAX_SCORED_INTERMEDIATES
         share = -(-self._workers // len(own))
         by_part = [[job for piece in self.problem.pieces for job in batches.divide(piece, x, share)] for x in own]
         jobs = [job for turn in zip(*by_part, strict=True) for job in turn]  # so that every device has work at once
+        if batches.on_cpu() and not data.crossed:
+            self._workers *= _PER_CORE
+        self._pool, self._held = ThreadPoolExecutor(self._workers), ExitStack()
         self._work: list[Work] = self._map("data", lambda job: batches.prepare(self.problem.order, *job), jobs)
 
     def __enter__(self) -> "Objective":
@@ -103,7 +107,7 @@ class Objective:
         self, thetas: Sequence[np.ndarray], near: Point, rule: Rule | None = None, effort: Effort = Effort()
     ) -> Iterator[Point]:
         """Several points: together on small data, so that every core has work, and one at a time on large."""
-        starts, at_once = [out.mode for out in near._outcomes], max(4 * self._workers // len(self._work), 1)
+        starts, at_once = [out.mode for out in near._outcomes], max(8 * self._workers // len(self._work), 1)
         at_once = 1 if self.data.spans_processes else at_once  # their numbers of cores may differ
         for first in range(0, len(thetas), at_once):
             requests = [(theta, starts) for theta in thetas[first : first + at_once]]
