@@ -18,7 +18,7 @@ from glmm_jax.fitting import plateaus
 from glmm_jax.fitting.ascent import ascend
 from glmm_jax.fitting.auto import Auto, Ladder, sampling_error
 from glmm_jax.fitting.folds import FoldWatch
-from glmm_jax.fitting.information import Information, first_metric, measure
+from glmm_jax.fitting.information import MANY_GROUPS, Information, first_metric, measure
 from glmm_jax.fitting.metrics import DenseMetric, Metric
 from glmm_jax.fitting.objective import Objective, Point
 from glmm_jax.fitting.other_modes import search_again
@@ -161,6 +161,10 @@ class _Estimation:
         # Standard errors are measured where the ascent stops, and vary less with θ the more subjects there are.
         self.tolerance = float(np.clip(1e-11 * objective.n_groups, 1e-10, 1e-6))
         self.limit = _CONVERGED
+        # With many groups log L is so nearly quadratic that the last Newton step needs no evaluation.
+        self.extrapolates = objective.n_groups >= MANY_GROUPS and climb is ascend and objective.prior is None
+        if self.extrapolates and size <= MAX_DENSE:
+            self.tolerance = min(5e-10 * objective.n_groups, 1e-5)
         if data.dtype == np.float32:
             self.tolerance, self.limit = _CONVERGED, 100 * _CONVERGED
         self.multimodal = np.zeros(data.n_subjects, bool)
@@ -188,7 +192,7 @@ class _Estimation:
             self._measure()
             patience = _MAX_ROUNDS - 2 if self.objective.cost(self.point.rule) < _COSTLY else 5
             last = round_ >= patience or not self.steps_left or self.trapped
-            short = self.metric.decrement(self.point) > 10 * self.tolerance
+            short = self.metric.decrement(self.point) > min(10 * self.tolerance, self.limit / 2)
             unfinished = short and self.climb is ascend and (moved or not round_)
             if not last and (self._leave_false_maximum() or unfinished):
                 continue
@@ -280,6 +284,11 @@ class _Estimation:
         if ladder is not None:
             error = np.nan if self.multimodal.any() else ladder.error  # two rules may both miss a narrow mode
         decrement, failed = self.metric.decrement(self.point), ladder and ladder.failed
+        converged = decrement < self.limit and not (self.at_saddle or self.trapped)
+        if self.extrapolates and converged and isinstance(self.metric, DenseMetric):
+            point = (
+                point if self.flat or self.metric.parked(self.point).any() else _after_newton_step(point, self.metric)
+            )
         return Estimate(
             parameters=self.parameters,
             theta=point.theta,
@@ -288,7 +297,7 @@ class _Estimation:
             log_likelihood=point.value - point.log_prior,
             log_prior=point.log_prior,
             decrement=decrement,
-            converged=decrement < self.limit and not (self.at_saddle or self.trapped),
+            converged=converged,
             rule=Laplace() if ladder is not None and point.rule == ladder.first_rule else point.rule,
             integration_error=float(error),
             stopped_short=ladder is not None and ladder.stopped_short,
@@ -298,3 +307,8 @@ class _Estimation:
             multimodal=self.multimodal,
             evaluations=self.objective.evaluations,
         )
+
+
+def _after_newton_step(point: Point, metric: Metric) -> Point:
+    step = metric.solve(point.gradient)
+    return replace(point, theta=point.theta + step, value=point.value + step @ point.gradient / 2)

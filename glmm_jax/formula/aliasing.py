@@ -9,8 +9,8 @@ _SPREAD = 1e-7  # of the column's own variation
 _CHUNK_ROWS = 8192
 
 
-def aliased_columns(matrix: np.ndarray) -> np.ndarray:
-    """A mask of the columns to drop, the later of each dependent set.
+def aliased_columns(matrix: np.ndarray, gram: np.ndarray | None = None) -> np.ndarray:
+    """A mask of the columns to drop, the later of each dependent set. `gram` is X'X, if it is at hand.
 
     A column is aliased when what the earlier ones leave of it is rounding error, or is negligible beside its spread.
     The spread is taken about the mean of its nonzero entries, so that neither the units nor the origin of x matter,
@@ -18,7 +18,7 @@ def aliased_columns(matrix: np.ndarray) -> np.ndarray:
     """
     width = matrix.shape[1]
     aliased = np.zeros(width, bool)
-    if width == 0 or _clearly_independent(matrix):
+    if width == 0 or independence(gram_of(matrix) if gram is None else gram) > 1e-10:
         return aliased
     sizes, spreads = np.ones(width), np.zeros(width)
     for j, column in enumerate(matrix.T):
@@ -52,11 +52,16 @@ def triangle_of(matrix: np.ndarray, sizes: Any = 1.0) -> np.ndarray:
     return triangle
 
 
-def _clearly_independent(matrix: np.ndarray) -> bool:
-    """The usual case, settled by one product. X'X squares the condition number, so it cannot settle the others."""
+def gram_of(matrix: np.ndarray) -> np.ndarray:
     with np.errstate(all="ignore"):
-        gram = matrix.T @ matrix
+        return matrix.T @ matrix
+
+
+def independence(gram: np.ndarray) -> float:
+    """The least eigenvalue of the columns' cosines, or 0 where their squares are out of range.
+
+    It settles the usual case by one product. X'X squares the condition number, so it cannot settle the others.
+    """
     norms = np.sqrt(np.diag(gram))
-    if not np.all((norms > 1e-140) & (norms < 1e140)):
-        return False
-    return bool(np.linalg.eigvalsh(gram / np.outer(norms, norms))[0] > 1e-10)
+    in_range = np.all((norms > 1e-140) & (norms < 1e140))
+    return float(np.linalg.eigvalsh(gram / np.outer(norms, norms))[0]) if in_range else 0.0

@@ -86,7 +86,7 @@ def _columns(family: Family, mean: Submodel, rows: dict[str, Any]) -> tuple[np.n
     """Zᵀ, and X beside the residual from the start, whose smaller numbers cancel less; times the weights' roots."""
     given, ones = rows["mean"], np.ones((1, len(rows["y"])))
     terms = ((ones[: e.basis.constant], given.get(f"z{k}", ones[:0].T).T) for k, e in enumerate(mean.effects))
-    z, columns = np.concatenate([part for term in terms for part in term]), np.ones((ones.size, mean.basis.size + 1))
+    z, columns = np.concatenate([part for term in terms for part in term]), np.ones((mean.basis.size + 1, ones.size)).T
     columns[:, int(mean.basis.constant) : -1] = given.get("x", 0.0)
     columns[:, -1] = (np.log(rows["y"]) if family.name == "lognormal" else rows["y"]) - given.get("offset", 0.0)
     columns[:, -1] = columns @ np.append(-mean.origin, 1)
@@ -100,7 +100,7 @@ def _by_group(z: np.ndarray, columns: np.ndarray, bounds: np.ndarray) -> np.ndar
     """Each group's q rows of [Z X y], with groups on the last axis."""
     layout = np.arange(len(columns), dtype=np.int32), bounds.astype(np.int32)
     sums = [sparse.csr_array((column, *layout), (len(bounds) - 1, len(columns))) for column in z]
-    products = np.array([[*(matrix @ other for other in z), *(matrix @ columns).T] for matrix in sums])
+    products = np.array([[matrix @ other for other in (*z, *columns.T)] for matrix in sums])
     return _eliminate(products, _diagonal(products))
 
 

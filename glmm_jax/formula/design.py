@@ -186,7 +186,7 @@ def _predictor(
 ) -> Predictor:
     fixed = build_columns(formula.terms, evaluator, MAX_FIXED_COLUMNS)
     where = "the fixed effects" if role == "mean" else f"the {role} formula"
-    fixed = _without_aliased(fixed, aliased_columns(fixed.matrix), where, evaluator)
+    fixed = _without_aliased(fixed, aliased_columns(fixed.matrix, fixed.gram), where, evaluator)
     offset = np.sum([evaluator.numbers(node) for node in formula.offsets], axis=0) if formula.offsets else None
     random = []
     seen: set[tuple[str, str, bool]] = set()
@@ -213,7 +213,9 @@ def _random_columns(bar: Bar, evaluator: Evaluator) -> Columns:
         evaluator.notes += time_order_notes(time, node.label)
     # Under a restricted covariance, dependent columns can still have variances of their own.
     aliased = (
-        aliased_columns(columns.matrix) if bar.covariance == "us" else np.count_nonzero(columns.matrix, axis=0) == 0
+        aliased_columns(columns.matrix, columns.gram)
+        if bar.covariance == "us"
+        else np.count_nonzero(columns.matrix, axis=0) == 0
     )
     if aliased.all():
         raise DataError(f"The effects of {bar.text!r} multiply columns that are zero in every row.")

@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import formulaic
@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 from formulaic.parser import types as formulaic_types
 
+from glmm_jax.formula.aliasing import gram_of
 from glmm_jax.formula.errors import DataError, listing
 from glmm_jax.formula.evaluation import Evaluator, Variable
 from glmm_jax.formula.factors import Factor
@@ -33,6 +34,10 @@ class Columns:
     aliased: tuple[str, ...]  # the columns of `spec` that were dropped
     levels: dict[str, pd.Index]  # of each factor, in the order used
     spec: Any  # a formulaic ModelSpec, which looks each computed variable up by its label
+
+    @cached_property
+    def gram(self) -> np.ndarray:
+        return gram_of(self.matrix)
 
     @property
     def variables(self) -> list[str]:

@@ -94,7 +94,7 @@ def _ends(outcome: Outcome) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _submodel(predictor: Predictor, weights: np.ndarray | None) -> Submodel:
-    basis = whiten(predictor.fixed.matrix, canonical_order(predictor.fixed.names), weights)
+    basis = whiten(predictor.fixed.matrix, canonical_order(predictor.fixed.names), weights, predictor.fixed.gram)
     terms = sorted(predictor.random, key=lambda term: (min(map(name_key, term.columns.names)), term.covariance))
     effects = tuple(_effects(term, weights) for term in terms)
     return Submodel(predictor.fixed.names, basis, predictor.offset, effects, None, np.zeros(basis.size))
@@ -116,7 +116,7 @@ def _separated(
 def _effects(term: RandomTerm, weights: np.ndarray | None) -> Effects:
     matrix, names = term.columns.matrix, term.columns.names
     order = np.arange(len(names)) if term.covariance == "ar1" else canonical_order(names)
-    basis = whiten(matrix, order, weights) if term.covariance == "us" else rescale(matrix, order)
+    basis = whiten(matrix, order, weights, term.columns.gram) if term.covariance == "us" else rescale(matrix, order)
     return Effects(term, get_covariance(term.covariance, len(names)), basis)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from glmm_jax.formula.aliasing import triangle_of
+from glmm_jax.formula.aliasing import gram_of, independence, triangle_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,13 +37,14 @@ def canonical_order(names: tuple[str, ...]) -> np.ndarray:
     return np.array(sorted(range(len(names)), key=lambda j: name_key(names[j])), int)
 
 
-def whiten(matrix: np.ndarray, order: np.ndarray, weights: np.ndarray | None) -> Basis:
-    """Gram-Schmidt on the columns `order`, to a weighted mean square of one."""
+def whiten(matrix: np.ndarray, order: np.ndarray, weights: np.ndarray | None, gram: np.ndarray | None = None) -> Basis:
+    """Gram-Schmidt on the columns `order`, to a weighted mean square of one. `gram` is X'X, if it is at hand."""
     transform = np.zeros((matrix.shape[1], len(order)))
     if len(order):
         weighted = matrix if weights is None else matrix * np.sqrt(weights)[:, None]
         total = len(matrix) if weights is None else weights.sum()
-        transform[order] = np.linalg.inv(_triangle(weighted, order)) * np.sqrt(total)
+        gram = gram_of(weighted) if gram is None or weights is not None else gram
+        transform[order] = np.linalg.inv(_triangle(weighted, order, gram)) * np.sqrt(total)
     constant = len(order) > 0 and bool((matrix[:, order[0]] == 1).all())
     return Basis(transform, matrix @ transform[:, int(constant) :], constant)
 
@@ -57,12 +58,9 @@ def rescale(matrix: np.ndarray, order: np.ndarray) -> Basis:
     return Basis(np.diag(1 / scales)[:, order], matrix[:, stored] / scales[stored], constant)
 
 
-def _triangle(matrix: np.ndarray, order: np.ndarray) -> np.ndarray:
-    """R of QR with a positive diagonal. X'X gives it quickly, but squares the condition number."""
-    with np.errstate(all="ignore"):
-        gram = (matrix.T @ matrix)[np.ix_(order, order)]
-    norms = np.sqrt(np.diag(gram))
-    if np.all((norms > 1e-140) & (norms < 1e140)) and np.linalg.eigvalsh(gram / np.outer(norms, norms))[0] > 1e-6:
+def _triangle(matrix: np.ndarray, order: np.ndarray, gram: np.ndarray) -> np.ndarray:
+    """R of QR with a positive diagonal."""
+    if independence(gram := gram[np.ix_(order, order)]) > 1e-6:
         return np.linalg.cholesky(gram).T
     triangle = np.linalg.qr(triangle_of(matrix)[:, order], mode="r")
     return triangle * np.sign(np.diag(triangle))[:, None]
