@@ -28,7 +28,7 @@ class Effort(NamedTuple):
 
 
 # For differences of the gradient, which that step leaves with an error of second order.
-NEARBY = Effort(near=1e-8)
+NEARBY = Effort(near=1e-6)
 
 
 class Search(NamedTuple):

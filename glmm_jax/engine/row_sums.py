@@ -44,14 +44,22 @@ def over_rows(
 
 
 def stage_by_row(program: Program, values: Values, width: int) -> Values:
-    """`program.stage`. In reverse mode each strip's values get sums over rows, which are kept from long expressions."""
-    per_strip, per_row = _split(program, values)
-    special = tuple(node for step in per_row.steps if step.operation.primitives & _SPECIAL for node in step.outputs)
-    if not (_on_cpu() and special):
+    """`program.stage`. In reverse mode each strip's values get sums over rows, which are kept from long expressions.
+
+    Those are the derivatives of special functions, and the cotangents that only one sum reads.
+    """
+    if not _on_cpu():
         return program.stage(values)
+    per_strip, per_row = _split(program, values)
     early = per_strip.stage(values)
-    before_special = Program(per_row.steps, special, per_row.types).pruned().inputs
-    repeated = _repeated(per_row, {node: x for node, x in early.items() if node in before_special}, width)
+
+    def sources(*nodes: Node) -> set[Node]:
+        inputs = Program(per_row.steps, nodes, per_row.types).pruned().inputs
+        return {node for node in inputs if node in early and per_row.depth(node, early[node]) == 1}
+
+    apart = sources(*(node for step in per_row.steps if step.operation.primitives & _SPECIAL for node in step.outputs))
+    apart.update(*(found for node in per_row.outputs if node not in early and len(found := sources(node)) == 1))
+    repeated = _repeated(per_row, {node: early[node] for node in apart}, width)
     return per_row.stage(values | early | repeated) | {node: x for node, x in early.items() if node in program.outputs}
 
 
