@@ -115,7 +115,7 @@ class Integrand:
         def total(x: jax.Array, owner: Any) -> jax.Array:
             if owner is None or len(tile.live) == 1:
                 return x if owner is None else x.sum(0, keepdims=True)
-            return jax.ops.segment_sum(x, owner, len(tile.live), mode="clip")
+            return sum_by_owner(x, owner, len(tile.live))
 
         pairs = zip(per_lane, self.lanes(tile), strict=True)
         return reduce(add, (total(x, lanes.owner) for x, (lanes, _) in pairs if x is not None))
