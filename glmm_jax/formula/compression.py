@@ -52,19 +52,20 @@ def compress(family: Family, submodels: dict[str, Submodel], data: GroupedData) 
         and data.n_rows >= max(_MIN_ROWS, 3 * q * data.n_subjects)
     ):
         return None
-    rows, weights, bounds = jax.tree.map(np.asarray, (data.rows, data.weights, np.append(data.starts, data.n_rows)))
+    rows, weights, sizes = jax.tree.map(np.asarray, (data.rows, data.weights, data.counts))
+    bounds = np.concatenate([[0], np.cumsum(sizes)])
     z, columns = _columns(family, mean, rows)
     own = _by_group(z, columns, bounds)
-    counts = np.add.reduceat(rows["frequency"], bounds[:-1]) if "frequency" in rows else np.diff(bounds)
+    counts = np.add.reduceat(rows["frequency"], bounds[:-1]) if "frequency" in rows else sizes
     pooled = _pooled(own, columns, bounds, weights, counts)
     if pooled is None:
         return None
 
     # Rows of [Z X y frequency]. The pooled ones become subjects of q rows, whose effects nothing uses.
     n, added = data.n_subjects, -(-len(pooled) // q)
-    table = np.zeros((q + p + 2, n + added, q))
-    table[:-1, :n], table[-1, :n] = own.transpose(1, 2, 0), _diagonal(own).T > 0
-    table = table.reshape(len(table), -1)
+    by_subject = np.zeros((q + p + 2, n + added, q))
+    by_subject[:-1, :n], by_subject[-1, :n] = own.transpose(1, 2, 0), _diagonal(own).T > 0
+    table = by_subject.reshape(q + p + 2, -1)
     table[q:, n * q :][:, : len(pooled)] = pooled.T
     constant = _constant(family, rows, weights, bounds) / ((weights.sum() + added) * q)
     variance = np.average(pooled[p :: p + 1, p] ** 2, weights=pooled[p :: p + 1, -1])
@@ -109,7 +110,7 @@ def _pooled(
 ) -> np.ndarray | None:
     """Rows of [X y frequency] for all that `own` leaves; None if that is too little to compute by subtraction."""
     size, spare = columns.shape[1], weights * (counts - np.count_nonzero(_diagonal(own), axis=0))
-    so_far = np.append(0, np.cumsum(spare))
+    so_far = np.append(0.0, np.cumsum(spare))
     cuts = np.searchsorted(so_far, np.linspace(0, so_far[-1], int(min(_POOLS, len(columns) // (20 * size))) + 1))
     edges = np.array([0, *cuts[1:][np.diff(so_far[cuts]) >= 4 * size][:-1], len(spare)])
 
