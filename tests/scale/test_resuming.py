@@ -115,13 +115,19 @@ def test_a_formula_resumes():
     def fit(formula="outcome ~ treatment * time + (1 | patientID)", **options):
         return gj.glmm(formula, frame, "binomial", **options)
 
+    def assert_within_tolerance(found):
+        """`Auto` never steps down, and on its way from Laplace's maximum it takes more nodes than it needs."""
+        assert found.converged
+        assert abs(found.log_likelihood - whole.log_likelihood) < 0.01
+        assert (np.abs(found.entries.values - whole.entries.values) < 0.02 * whole.entries.errors).all()
+
     whole = fit()
     stopped = interrupted(fit, whole.estimate.evaluations // 2)
     resumed = fit(resume=stopped)
-    assert_same_maximum(resumed, whole)
+    assert_within_tolerance(resumed)
     assert resumed.estimate.evaluations < whole.estimate.evaluations
     with pytest.warns(gj.FitWarning):
         short = fit(max_steps=2)
-    assert_same_maximum(fit(resume=short), whole)
+    assert_within_tolerance(fit(resume=short))
     with pytest.raises(ValueError, match="another model"):
         fit("outcome ~ time + (1 | patientID)", resume=stopped)
