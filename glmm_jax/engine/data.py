@@ -22,7 +22,7 @@ class _Rows:
 
     def __get__(self, data: Any, owner: type) -> Any:
         if data is None:
-            raise AttributeError("rows")  # to a dataclass, this means that there is no default
+            return self
         return data.store if data.is_plain else data.store.whole()
 
 
@@ -41,7 +41,7 @@ class GroupedData:
     With several grouping factors a subject is a connected component: rows that are linked by sharing levels.
     """
 
-    rows: Any = _Rows()
+    rows: Any
     subjects: Any
     weights: Array
     counts: Array
@@ -217,6 +217,7 @@ class GroupedData:
             )
 
 
+GroupedData.rows = _Rows()  # type: ignore[misc]  # in the class's body it would be the field's default
 _ARRAYS, _STATIC = ([f.name for f in fields(GroupedData) if bool(f.metadata) == static] for static in (False, True))
 
 

@@ -176,8 +176,9 @@ def describe_missing(data: GroupedData, status: np.ndarray) -> str:
 def _nan_holders(part: Part) -> Iterator[tuple[str, np.ndarray]]:
     """Columns' names with subjects that hold NaN in them. Rows are read a few at a time, and a name may recur."""
     data, real = part.data, part.members >= 0
-    members, ends = part.members[real], np.cumsum(data.counts[real])
-    shifts = (data.starts + data.counts)[real] - ends
+    starts, counts = np.asarray(data.starts)[real], np.asarray(data.counts)[real]
+    members, ends = part.members[real], np.cumsum(counts)
+    shifts = starts + counts - ends
 
     def search(name: str, table: Any, subjects: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
         for path, column in jax.tree.leaves_with_path(table):

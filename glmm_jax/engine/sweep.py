@@ -30,7 +30,7 @@ def sweep(problem: Problem, data: GroupedData, start: Any, finish: Finish) -> An
     With several factors, a dict by factor holds arrays with nodes first, and comes back with levels first.
     """
     if data.split is not None:
-        return on_each_device(lambda *own: (None, sweep(*own, finish)), problem, data, start)[1]
+        return on_each_device(lambda code, own, begin: (None, sweep(code, own, begin, finish)), problem, data, start)[1]
 
     def run(piece: Piece) -> Any:
         load = _loader(problem, piece, data, start)
@@ -48,7 +48,7 @@ def sweep(problem: Problem, data: GroupedData, start: Any, finish: Finish) -> An
 def total(problem: Problem, data: GroupedData, start: Any, points: Points | None) -> Any:
     """The weighted sum of the log likelihoods, and each subject's status. Subjects of weight zero do not count."""
     if data.split is not None:
-        return on_each_device(lambda common, *own: total(common[0], *own, common[1]), (problem, points), data, start)
+        return on_each_device(lambda x, own, begin: total(x[0], own, begin, x[1]), (problem, points), data, start)
 
     def run(piece: Piece) -> Any:
         load = _loader(problem, piece, data, start)

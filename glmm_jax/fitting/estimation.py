@@ -118,7 +118,7 @@ def estimate_with(
         climb = ascend if optimizer is None else OptaxAscent(optimizer, parameters, settings.log_prior)
         with Progress(progress) as bar, Objective(model, parameters, data, settings.log_prior) as objective:
             trail = trail or Trail(parameters)
-            objective.on_evaluation = lambda point: (trail(point), bar(point))[1]
+            objective.on_evaluation = trail.followed_by(bar)
             begin = partial(_Estimation, objective, parameters, method, climb, max_steps, trail)
             found = (first := begin()).run()
             if other_starts and found.covariance is not None and first.steps_left and not first.trapped:

@@ -1,5 +1,6 @@
 """Where a fit had got to, so that another can start there."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -66,6 +67,13 @@ class Trail:
         if point.value > self._best.setdefault(point.rule, point.value):
             self.theta, self._best[point.rule] = point.theta, point.value
         self.near_maximum |= len(self._best) > 1
+
+    def followed_by(self, listener: Callable[[Point], None]) -> Callable[[Point], None]:
+        def both(point: Point) -> None:
+            self(point)
+            listener(point)
+
+        return both
 
     def __enter__(self) -> "Trail":
         return self
