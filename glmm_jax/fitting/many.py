@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from itertools import islice
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 from glmm_jax.engine.data import GroupedData, to_device
 from glmm_jax.engine.mode_search import Effort
 from glmm_jax.engine.model import Model
-from glmm_jax.engine.rules import Importance, Laplace
+from glmm_jax.engine.rules import Importance, Laplace, Rule
 from glmm_jax.fitting.auto import Auto, Ladder, sampling_error
 from glmm_jax.fitting.estimation import Estimate, Settings, check_settings, estimate_with
 from glmm_jax.fitting.lockstep import Lockstep, Runaway
@@ -21,6 +21,7 @@ from glmm_jax.fitting.objective import Objective, usable_cores
 from glmm_jax.fitting.parameters import Parameters
 from glmm_jax.fitting.plateaus import Flatness
 from glmm_jax.fitting.replay import Checks
+from glmm_jax.fitting.scouting import SCOUTING_TOLERANCE, OtherStarts, scouting_rule
 from glmm_jax.fitting.stack import Layout, Stack, Task
 from glmm_jax.fitting.threads import one_blas_thread
 
@@ -79,6 +80,30 @@ class Batcher:
             checks = Checks(lockstep, self._method)
             found = self._collect(lockstep, checks, _converge(lockstep, checks))
         return [found.get(k) for k in range(len(tasks))]
+
+    def are_local(self, doubts: Sequence[tuple[Task, Estimate, OtherStarts]]) -> np.ndarray:
+        """As `scout`: whether an ascent from some other start gets above the task's estimate."""
+        found, by_rule = np.zeros(len(doubts), bool), dict[Rule, list[Any]]()
+        for k, (task, estimate, other_starts) in enumerate(doubts):
+            assert self._layout is not None and estimate.covariance is not None
+            objective, climbed = self._layout.objective, isinstance(self._method, Auto)
+            rule = self._rule if isinstance(estimate.rule, Laplace) else estimate.rule
+            rule, embedding = scouting_rule(objective, rule, climbed), np.eye(len(task.start))[task.matrix.any(0)]
+            for start in other_starts(estimate.theta, estimate.covariance, objective.count_points(rule)):
+                by_rule.setdefault(rule, []).append((k, task, estimate.theta @ embedding, start @ embedding))
+        for rule, trials in by_rule.items():
+            for first in range(0, len(trials), self.chunk_size):
+                which, tasks, peaks, starts = zip(*trials[first : first + self.chunk_size], strict=True)
+                found[np.array(which)[self._get_higher(tasks, np.array(peaks), np.array(starts), rule)]] = True
+        return found
+
+    def _get_higher(self, tasks: Sequence[Task], peaks: np.ndarray, starts: np.ndarray, rule: Rule) -> np.ndarray:
+        assert self._layout is not None
+        with np.errstate(all="ignore"):
+            lockstep = Lockstep(Stack(self._layout, tasks), starts, rule, self._runaway)
+            lockstep.ascend(np.flatnonzero(np.isfinite(lockstep.points.value)), rule, SCOUTING_TOLERANCE)
+            levels = lockstep.stack(np.arange(len(tasks)), peaks, rule, self._layout.cold_modes(len(tasks))).value
+        return lockstep.points.value > levels + SCOUTING_TOLERANCE
 
     def _collect(self, lockstep: Lockstep, checks: Checks, which: np.ndarray) -> dict[int, Estimate]:
         if checks.ladders:

@@ -7,7 +7,7 @@ would give it, through an affine map to that model's.
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cache, partial
-from itertools import chain
+from itertools import chain, compress
 
 import jax
 import numpy as np
@@ -19,10 +19,12 @@ from glmm_jax.fitting.lockstep import Runaway
 from glmm_jax.fitting.many import Batcher, in_chunks
 from glmm_jax.fitting.objective import Objective
 from glmm_jax.fitting.parameters import Parameters
+from glmm_jax.fitting.scouting import OtherStarts
 from glmm_jax.fitting.stack import Task
 from glmm_jax.formula import report
 from glmm_jax.formula.design import Design
 from glmm_jax.formula.glmm import choose_method, fit_design
+from glmm_jax.formula.least_squares import LINEAR_STRUCTURES, linear_basis
 from glmm_jax.formula.many_satterthwaite import SharedSatterthwaite
 from glmm_jax.formula.many_starts import Observed, Started, start_all, unless_constant
 from glmm_jax.formula.model import build_data, build_model, is_linear, start_params
@@ -30,7 +32,7 @@ from glmm_jax.formula.outcome import Outcome
 from glmm_jax.formula.quantities import State
 from glmm_jax.formula.regular import regular_records
 from glmm_jax.formula.reml import restriction
-from glmm_jax.formula.restarts import may_be_stuck
+from glmm_jax.formula.restarts import may_be_stuck, other_starts
 from glmm_jax.formula.result import FormulaFit
 from glmm_jax.formula.submodels import Submodel, completed, whitened_predictors
 from glmm_jax.inference.records import Record, record_of
@@ -82,12 +84,35 @@ class _Refitter:
         chunk = start_all(self._design, self._whitened, observed)
         started = {k: item for k, item in enumerate(chunk) if isinstance(item, Started)}
         tasks = {k: task for k, item in started.items() if (task := self._task(item))}
-        found = dict(zip(tasks, self.batcher(list(tasks.values())), strict=True))
-        quick = regular_records({k: (started[k], e) for k, e in found.items() if e}, self._full_fit)
+        found = {k: e for k, e in zip(tasks, self.batcher(list(tasks.values())), strict=True) if e}
+        doubted = list(compress(found, self._may_be_near_singular(list(found.values()))))
+        local = self.batcher.are_local([(tasks[k], found[k], self._other_starts(started[k])) for k in doubted])
+        for k in compress(doubted, local):
+            del found[k]
+        quick = regular_records({k: (started[k], estimate) for k, estimate in found.items()}, self._full_fit)
         return [
             item if isinstance(item, Record) else self._finish(item, tasks.get(k), found.get(k), quick.get(k))
             for k, item in enumerate(chunk)
         ]
+
+    def _may_be_near_singular(self, estimates: list[Estimate]) -> np.ndarray:
+        """A quick screen. A singular value of L has a variance of at most the sum of those of L's entries."""
+        whole = np.array([len(estimate.theta) == len(self._parameters.start) for estimate in estimates], bool)
+        near = ~whole
+        if not whole.any():
+            return near
+        theta = np.array([estimate.theta for estimate in compress(estimates, whole)])
+        variances = np.array([np.diagonal(np.asarray(estimate.covariance)) for estimate in compress(estimates, whole)])
+        for role, submodel in self._common.items():
+            for effects, place in zip(submodel.effects, self._places["random"][role], strict=True):
+                if effects.structure.name not in LINEAR_STRUCTURES:
+                    return np.ones(len(estimates), bool)
+                factors = np.tensordot(theta[:, place], linear_basis(effects.structure), 1)
+                near[whole] |= np.linalg.svd(factors, compute_uv=False)[:, -1] <= 2 * variances[:, place].sum(1) ** 0.5
+        return near
+
+    def _other_starts(self, item: Started) -> OtherStarts:
+        return other_starts(item.submodels, start_params(item.submodels, item.shape), len(self._order))
 
     def _task(self, item: Started) -> Task | None:
         start, places = self._parameters.start.copy(), self._places

@@ -13,6 +13,7 @@ from scipy import sparse, stats
 import glmm_jax as gj
 from glmm_jax.formula import refits
 from glmm_jax.inference.many_tests import false_discovery_rates
+from tests.formula.test_awkward import awkward_fit
 from tests.many.shared import COUNTS, RIGHT, assert_same_fit, compilations, frame, genes, predictors, separate_fits
 
 
@@ -294,3 +295,13 @@ def test_regular_records_equal_those_of_full_fits(right, options, monkeypatch):
         pd.testing.assert_series_equal(getattr(quick, name), getattr(full, name), check_exact=True)
     contrast = dict.fromkeys(full.parameter_names, 1.0)
     pd.testing.assert_frame_equal(quick.test(contrast), full.test(contrast), rtol=1e-7)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [177, 792, 913])
+def test_local_maxima_are_left_as_in_a_separate_fit(number):
+    fit = awkward_fit(number)
+    data = pd.DataFrame(fit.design.table.columns)
+    right = "~" + fit.formula.partition("~")[2]
+    fits = gj.glmm_many(right, data, fit.outcome.y[:, None], fit.family, method=fit.estimate.settings.method)
+    assert_same_fit(fits, 0, fit)
