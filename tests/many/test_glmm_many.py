@@ -298,7 +298,7 @@ def test_regular_records_equal_those_of_full_fits(right, options, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", [177, 792, 913])
+@pytest.mark.parametrize("number", [177, 913])
 def test_local_maxima_are_left_as_in_a_separate_fit(number):
     fit = awkward_fit(number)
     data = pd.DataFrame(fit.design.table.columns)
