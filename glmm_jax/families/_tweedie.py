@@ -4,11 +4,15 @@ The response is the sum of a Poisson number of gamma amounts. With power = 1 + �
 α = exp(-shape[0]), and the Poisson rate is λ = mean^(2 - power) / (phi (2 - power)).
 """
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.scipy.special import gammainc, logsumexp
+
+from glmm_jax.engine.fast_math import polynomial
 
 from ._counts import poisson_draw, poisson_log_density
 from ._define import define_family
@@ -28,19 +32,31 @@ def _stride(rate: Array, alpha: Array) -> Array:
     return jnp.maximum(jnp.floor(jnp.sqrt(rate / (1 + alpha)) / 1.8), 1)
 
 
+def _stirling_error_of_count(count: Array) -> Array:
+    """From a table below 16 and four terms of the series above, which need no logarithm."""
+    inverse = 1 / count
+    error = inverse * polynomial([1 / 12, -1 / 360, 1 / 1260, -1 / 1680], inverse**2)
+    for n in range(1, 16):
+        error = jnp.where(count == n, math.lgamma(n) - (n - 0.5) * math.log(n) + n - 0.5 * LOG_2PI, error)
+    return error
+
+
 def _log_series(log_rate: Array, log_alpha: Array) -> Array:
-    """log(y f(y)) where the mean equals y: the sum over the number of amounts, at a cost that does not grow with λ."""
-    log_rate, alpha = log_rate[..., None], jnp.exp(log_alpha)
-    rate = jax.lax.stop_gradient(jnp.exp(log_rate))
+    """log(y f(y)) where the mean equals y: the sum over the number of amounts, at a cost that does not grow with λ.
+
+    With R(x) = exp(x) - 1 - x, the log of term n is -(1 + α) n R(log(λ / n)) - S(n) - S(n α). Moving log λ by δ adds
+    λ R(δ) + (λ - n) δ to n R, so derivatives need no function of each term but the last.
+    """
+    here, alpha = jax.lax.stop_gradient(log_rate[..., None]), jnp.exp(log_alpha)
+    rate, moved = jnp.exp(here), log_rate[..., None] - here
     stride = _stride(rate, jax.lax.stop_gradient(alpha))
     count = jnp.maximum(jnp.round(rate) - _TERMS_BELOW_PEAK * stride, 1) + stride * jnp.arange(_TERMS)
-    log_count = jnp.log(count)
-    # log(λ / count), measured from a point near the peak: a difference of logs would lose digits as λ grows.
-    anchor = jnp.maximum(jax.lax.stop_gradient(log_rate), 0)
-    distance = (log_rate - anchor) - jnp.log1p((count - jnp.exp(anchor)) / jnp.exp(anchor))
-    errors = stirling_error(log_count) + stirling_error(log_count + log_alpha)
-    terms = -(1 + alpha) * count * exp_remainder(distance) - errors
-    return logsumexp(terms, axis=-1) + jnp.log(stride[..., 0]) + 0.5 * log_alpha - LOG_2PI
+    # log(n / λ), measured from a point near the peak: a difference of logs would lose digits as λ grows.
+    anchor, excess = jnp.maximum(rate, 1), count - rate
+    distance = jnp.log1p((count - anchor) / anchor) - jnp.minimum(here, 0)
+    deviance = count * distance - excess + (rate * exp_remainder(moved) - excess * moved)
+    errors = _stirling_error_of_count(count) + stirling_error((distance + here) + log_alpha)
+    return logsumexp(-(1 + alpha) * deviance - errors, axis=-1) + jnp.log(stride[..., 0]) + 0.5 * log_alpha - LOG_2PI
 
 
 def tweedie(link: Link) -> Family:
