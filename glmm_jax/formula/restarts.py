@@ -49,7 +49,7 @@ def other_starts(submodels: dict[str, Submodel], start: dict[str, Any], n_rows: 
     """With few groups, the likelihood of a covariance that is near its boundary can have several maxima."""
     leaves, layout = jax.tree.flatten(start)
     first = np.concatenate(leaves)
-    places = layout.unflatten(np.split(np.arange(len(first)), np.cumsum([len(leaf) for leaf in leaves])[:-1]))
+    places = jax.tree.unflatten(layout, np.split(np.arange(len(first)), np.cumsum(list(map(len, leaves)))[:-1]))
 
     def starts(theta: np.ndarray, covariance: np.ndarray, points: int) -> list[np.ndarray]:
         found, small = [], n_rows <= _SMALL_ROWS and n_rows * points <= _SMALL_COST
