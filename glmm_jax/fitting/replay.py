@@ -50,7 +50,7 @@ class _Memory:
     def __init__(self, objective: Objective) -> None:
         self._objective = objective
         self.answers: dict[tuple[Rule, bytes], _Point] = {}
-        self.searches: list[tuple[Sequence[np.ndarray], Rule, int]] = []
+        self.searches: list[tuple[Sequence[np.ndarray], Rule, Effort]] = []
         self.found: list[list[_Point]] = []
 
     def __getattr__(self, name: str) -> Any:

@@ -39,7 +39,10 @@ class OneFactor:
 
     def __init__(self, data: GroupedData, x: np.ndarray, z: list[np.ndarray]) -> None:
         self._x, self._z, self._copies = x, np.hstack([x[:, :0], *z]), _copies(data)
-        self._bounds, ends = np.append(data.starts, len(x)), np.cumsum([0, *(part.shape[1] for part in z)]).tolist()
+        self._bounds, ends = (
+            np.concatenate([data.starts, [len(x)]]),
+            np.cumsum([0, *(part.shape[1] for part in z)]).tolist(),
+        )
         self._spans = list(map(slice, ends, ends[1:]))
 
     def cross_products(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -106,12 +109,13 @@ class SeveralFactors:
         return self._x.T @ weighted, self._z.T @ weighted, zz.toarray() if zz.shape[0] <= _MAX_DENSE else zz
 
     def solve(self, products: Any, factors: list[np.ndarray]) -> Solution:
-        found = [self._solve(*products, blocks) for blocks in zip(*factors, strict=True)]
+        found = [self._solve(products, blocks) for blocks in zip(*factors, strict=True)]
         information, effects, scores = map(np.array, zip(*found, strict=True))
         return information, effects, [np.moveaxis(scores[:, at], 1, -1) for at in self._places]
 
-    def _solve(self, xx: np.ndarray, zx: np.ndarray, zz: Any, blocks: tuple[np.ndarray, ...]) -> tuple[Any, ...]:
-        dense, factor = isinstance(zz, np.ndarray), self._factor(blocks, isinstance(zz, np.ndarray))
+    def _solve(self, products: Any, blocks: tuple[np.ndarray, ...]) -> tuple[Any, ...]:
+        xx, zx, zz = products
+        factor = self._factor(blocks, dense := isinstance(zz, np.ndarray))
         right, matrix = factor.T @ zx, factor.T @ (zz @ factor)
         try:
             if dense:

@@ -164,9 +164,9 @@ class _Refitter:
         if task is None:  # it has rows of its own
             return record._replace(satterthwaite=lambda: fit.satterthwaite)
         coefficients = self._places["mean"], submodels["mean"].unit * submodels["mean"].basis.transform
-        common = task.shift, task.matrix.diagonal().copy(), self._objective
-        shared = partial(SharedSatterthwaite, estimate.theta, estimate.covariance, *coefficients, *common)
-        return record._replace(satterthwaite=shared)
+        parts = estimate.theta, estimate.covariance, *coefficients, task.shift, task.matrix.diagonal().copy()
+        objective = self._objective
+        return record._replace(satterthwaite=lambda: SharedSatterthwaite(*parts, objective))
 
     def _fit(self, item: Started, found: Estimate | None) -> FormulaFit:
         if found is not None:

@@ -143,7 +143,9 @@ def _between_draws(fit: "Fit", observed: GroupedData, at_effects: Traced, estima
     """The mean squared change from `estimate` over the normal approximation to the effects."""
     given, rng = posterior(fit.model, fit.params, observed), generator(0)
     draws = (given.sample(as_key(random_key(rng)), _BATCH) for _ in range(_BATCHES))
-    return sum(np.asarray(_mean_square(at_effects, fit.estimate.theta, b, estimate)) for b in draws) / _BATCHES
+    return (
+        np.asarray(sum(np.asarray(_mean_square(at_effects, fit.estimate.theta, b, estimate)) for b in draws)) / _BATCHES
+    )
 
 
 @jax.jit
