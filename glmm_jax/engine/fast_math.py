@@ -97,7 +97,7 @@ def _with_slope(function: Callable[..., jax.Array], tangent: Callable[..., jax.A
     return wrapped
 
 
-REPLACEMENTS = {
+REPLACEMENTS: dict[str, Callable[[Any], jax.Array]] = {
     "log": _with_slope(lambda x: _log(x), lambda x, dx: dx / x),
     "log1p": _with_slope(lambda x: _log(1 + x, x), lambda x, dx: dx / (1 + x)),
     "exp": _with_slope(lambda x: _exp(x, False), lambda x, dx: dx * REPLACEMENTS["exp"](x)),

@@ -1,7 +1,9 @@
 """Keys that are equal exactly when two traced operations compute the same thing."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
+from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import jax
 import numpy as np
@@ -10,6 +12,19 @@ from jax.extend import core
 # Custom derivative rules are stored as new closures on every trace. Equal primal code has equal derivatives.
 _RULE_HOLDERS = ("custom_jvp_call", "custom_vjp_call")
 _JAXPRS = (core.Jaxpr, core.ClosedJaxpr)
+
+
+@dataclass(frozen=True)
+class _Outline:
+    key: Hashable
+    digest: int
+    primitives: frozenset[str]
+
+    def __hash__(self) -> int:
+        return self.digest
+
+
+_outlines: WeakKeyDictionary[core.Jaxpr, _Outline] = WeakKeyDictionary()
 
 
 def equation_key(equation: core.JaxprEqn) -> Hashable:
@@ -26,12 +41,10 @@ def array_key(value: Any) -> Hashable:
     return array.dtype, array.shape, array.tobytes()
 
 
-def primitive_names(equation: core.JaxprEqn) -> Iterator[str]:
+def primitive_names(equation: core.JaxprEqn) -> frozenset[str]:
     """The primitives of an equation and of the code nested in it."""
-    yield equation.primitive.name
-    for jaxpr in core.jaxprs_in_params(equation.params):
-        for inner in jaxpr.eqns:
-            yield from primitive_names(inner)
+    nested = (_outline(jaxpr).primitives for jaxpr in core.jaxprs_in_params(equation.params))
+    return frozenset([equation.primitive.name]).union(*nested)
 
 
 def _rule_key(value: Any) -> Any:
@@ -42,7 +55,7 @@ def _rule_key(value: Any) -> Any:
 
 def _key(value: Any) -> Hashable:
     if isinstance(value, _JAXPRS):
-        return _jaxpr_key(value), _key(tuple(getattr(value, "consts", ())))
+        return _outline(getattr(value, "jaxpr", value)), _key(tuple(getattr(value, "consts", ())))
     if isinstance(value, tuple | list):
         return tuple(map(_key, value))
     if isinstance(value, np.ndarray | jax.Array):
@@ -55,8 +68,15 @@ def _key(value: Any) -> Hashable:
     return value
 
 
-def _jaxpr_key(closed_or_open: Any) -> Hashable:
-    jaxpr = getattr(closed_or_open, "jaxpr", closed_or_open)
+def _outline(jaxpr: core.Jaxpr) -> _Outline:
+    """Remembered, for JAX hands back the same code each time that a jitted function is called."""
+    if jaxpr not in _outlines:
+        key = _jaxpr_key(jaxpr)
+        _outlines[jaxpr] = _Outline(key, hash(key), frozenset().union(*map(primitive_names, jaxpr.eqns)))
+    return _outlines[jaxpr]
+
+
+def _jaxpr_key(jaxpr: core.Jaxpr) -> Hashable:
     numbers: dict[Any, int] = {}
 
     def name(atoms: Any) -> Hashable:

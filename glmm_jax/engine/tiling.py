@@ -17,6 +17,7 @@ from glmm_jax.engine.data import GroupedData, SizeClasses, take
 
 _STRIP_WIDTHS = (1, 2, 4, 8, 16, 32)
 _STRIP_OVERHEAD = 2  # the cost of gathering to a strip and summing from it, in rows
+_ROOMY = 8191  # rows
 _MAX_UNSPLIT = 32  # XLA sums longer axes in a slower way
 
 
@@ -35,6 +36,10 @@ class Room(NamedTuple):
     rows: int
     slots: int
     least: int = 0
+
+    @property
+    def fixed(self) -> bool:
+        return self.least >= self.rows
 
     def round(self, strips: int, width: int) -> int:
         return round_up(max(strips, -(-self.least // width)), 1) if self.least else round_up(strips)
@@ -157,8 +162,8 @@ def row_block(classes: SizeClasses, room: Room) -> Block:
             round_up(width + width % 2) if room.least and width > 4 else width, 0, int(counts.sum()), room
         )
     strips = np.repeat(-(-sizes // width), counts)
-    # Tiles fill evenly only if each has room for a few of the largest subjects.
-    rows = room.rows if 4 * sizes[0] <= room.rows or not room.least else max(room.rows, rows_per_tile())
+    # The largest subject must fit in a tile, and its size varies widely between data sets of one kind.
+    rows = max(room.rows, _ROOMY) if room.fixed and 16 * sizes[0] > room.rows else room.rows
     usual = _round_down(rows // width)
     n_tiles = max(-(-strips.sum() // max(usual - max(strips[-1], 1), strips[0])), -(-len(strips) // room.slots))
     tile = balance(strips, n_tiles)

@@ -183,8 +183,7 @@ class _Builder:
                 result = primitive.bind(*arrays, **primitive.get_bind_params(params))
             return result if primitive.multiple_results else [result]
 
-        names = frozenset(primitive_names(equation))
-        operation = Operation(equation_key(equation), apply, names, bool(equation.effects))
+        operation = Operation(equation_key(equation), apply, primitive_names(equation), bool(equation.effects))
         if not self.unrolled.isdisjoint(inputs) and avals and fast_math.applies(avals[0].dtype):
             operation = _with_fast_math(operation, equation)
         outputs = self.emit(operation, inputs, avals)
