@@ -19,7 +19,7 @@ from glmm_jax.engine.grouping import group
 from glmm_jax.engine.model import Model
 from glmm_jax.engine.tracing import MAX_UNROLLED
 from glmm_jax.families import Family, get_family
-from glmm_jax.fitting.estimation import Estimate
+from glmm_jax.fitting.records import Estimate
 from glmm_jax.formula.model import build_model, is_linear
 from glmm_jax.formula.submodels import Submodel
 

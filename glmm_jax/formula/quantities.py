@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from glmm_jax.fitting.estimation import Estimate
 from glmm_jax.fitting.plateaus import Flatness
+from glmm_jax.fitting.records import Estimate
 from glmm_jax.fitting.restricted import slopes
 from glmm_jax.formula.components import Component, fitted_components
 from glmm_jax.formula.design import Design

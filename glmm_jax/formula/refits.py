@@ -14,11 +14,11 @@ import numpy as np
 
 from glmm_jax.engine.rules import Rule
 from glmm_jax.fitting.auto import Auto
-from glmm_jax.fitting.estimation import Estimate, Settings
 from glmm_jax.fitting.lockstep import Runaway
 from glmm_jax.fitting.many import Batcher, in_chunks
 from glmm_jax.fitting.objective import Objective
 from glmm_jax.fitting.parameters import Parameters
+from glmm_jax.fitting.records import Estimate, Settings
 from glmm_jax.fitting.scouting import OtherStarts
 from glmm_jax.fitting.stack import Task
 from glmm_jax.formula import report

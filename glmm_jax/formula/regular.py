@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from glmm_jax.fitting.estimation import Estimate
+from glmm_jax.fitting.records import Estimate
 from glmm_jax.formula.components import Component
 from glmm_jax.formula.least_squares import LINEAR_STRUCTURES, linear_basis
 from glmm_jax.formula.many_starts import Started

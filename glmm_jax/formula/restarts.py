@@ -9,7 +9,7 @@ import numpy as np
 
 from glmm_jax.engine.rules import Laplace
 from glmm_jax.families import Family
-from glmm_jax.fitting.estimation import Estimate
+from glmm_jax.fitting.records import Estimate
 from glmm_jax.fitting.scouting import OtherStarts
 from glmm_jax.formula.components import Component, fitted_components
 from glmm_jax.formula.submodels import Submodel

@@ -9,7 +9,7 @@ import pandas as pd
 
 from glmm_jax.engine.data import GroupedData
 from glmm_jax.engine.model import Model
-from glmm_jax.fitting.estimation import Estimate
+from glmm_jax.fitting.records import Estimate
 from glmm_jax.formula import curves, explained, means, nesting, new_groups, prediction, report, term_tests
 from glmm_jax.formula.conditioned import Conditioned
 from glmm_jax.formula.design import Design

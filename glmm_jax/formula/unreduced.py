@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from glmm_jax.fitting.estimation import Settings, estimate
+from glmm_jax.fitting.estimation import estimate
+from glmm_jax.fitting.records import Settings
 from glmm_jax.formula.design import Design
 from glmm_jax.formula.model import build_data, build_model, start_params
 from glmm_jax.formula.outcome import Outcome

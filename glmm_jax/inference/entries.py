@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from glmm_jax.fitting.estimation import MAX_DENSE, Estimate
 from glmm_jax.fitting.metrics import inverse_root
+from glmm_jax.fitting.records import MAX_DENSE, Estimate
 from glmm_jax.fitting.restricted import slopes
 from glmm_jax.inference.axes import Axis, coordinate_axis, implicit_axis
 from glmm_jax.inference.notes import listing

@@ -15,8 +15,9 @@ from glmm_jax.engine.posterior import posterior
 from glmm_jax.engine.rules import Rule
 from glmm_jax.engine.status import describe
 from glmm_jax.fitting.auto import Auto
-from glmm_jax.fitting.estimation import Estimate, estimate
+from glmm_jax.fitting.estimation import estimate
 from glmm_jax.fitting.plateaus import Flatness
+from glmm_jax.fitting.records import Estimate
 from glmm_jax.fitting.resuming import Checkpoint
 from glmm_jax.inference import (
     archive,

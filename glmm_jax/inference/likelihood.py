@@ -11,8 +11,8 @@ from glmm_jax.engine.data import GroupedData
 from glmm_jax.engine.model import Model
 from glmm_jax.engine.rules import Laplace
 from glmm_jax.fitting.auto import Auto, Ladder
-from glmm_jax.fitting.estimation import Estimate
 from glmm_jax.fitting.objective import Objective, Point
+from glmm_jax.fitting.records import Estimate
 from glmm_jax.fitting.restricted import WHOLE_SPACE, Surface, maximise_on
 from glmm_jax.inference.entries import Entries
 

@@ -15,10 +15,10 @@ from glmm_jax.engine.data import GroupedData, to_device
 from glmm_jax.engine.model import Model
 from glmm_jax.engine.rules import Rule
 from glmm_jax.fitting.auto import Auto
-from glmm_jax.fitting.estimation import Settings
 from glmm_jax.fitting.many import estimate_many
 from glmm_jax.fitting.parameters import Parameters
 from glmm_jax.fitting.progress import track
+from glmm_jax.fitting.records import Settings
 from glmm_jax.inference import many_tests
 from glmm_jax.inference.columns import ResponseColumns
 from glmm_jax.inference.fit import Fit

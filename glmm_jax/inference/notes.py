@@ -2,7 +2,7 @@
 
 from glmm_jax.engine.data import GroupedData
 from glmm_jax.engine.status import name_subjects
-from glmm_jax.fitting.estimation import MAX_DENSE, Estimate
+from glmm_jax.fitting.records import MAX_DENSE, Estimate
 
 
 class FitWarning(UserWarning):

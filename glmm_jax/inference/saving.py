@@ -14,9 +14,10 @@ from glmm_jax.engine.grouping import group
 from glmm_jax.engine.labels import LabelTable
 from glmm_jax.engine.model import Model
 from glmm_jax.engine.rules import check_rule
-from glmm_jax.fitting.estimation import Estimate, Settings, check_settings
+from glmm_jax.fitting.estimation import check_settings
 from glmm_jax.fitting.parameters import Parameters
 from glmm_jax.fitting.plateaus import Flatness
+from glmm_jax.fitting.records import Estimate, Settings
 from glmm_jax.inference import encoding
 from glmm_jax.inference.archive import LoadError
 from glmm_jax.inference.encoding import NotData

@@ -8,9 +8,9 @@ import numpy as np
 
 from glmm_jax.engine.data import GroupedData
 from glmm_jax.engine.grouping import group
-from glmm_jax.fitting.estimation import Estimate
 from glmm_jax.fitting.metrics import units
 from glmm_jax.fitting.progress import track
+from glmm_jax.fitting.records import Estimate
 from glmm_jax.inference.intervals import Names, table
 from glmm_jax.inference.likelihood import highest, reopened
 

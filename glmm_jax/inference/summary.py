@@ -8,7 +8,7 @@ import numpy as np
 
 from glmm_jax.engine.data import GroupedData
 from glmm_jax.engine.rules import Laplace
-from glmm_jax.fitting.estimation import Estimate
+from glmm_jax.fitting.records import Estimate
 
 _MAX_ROWS = 200
 

@@ -11,7 +11,7 @@ import pytest
 from jax.scipy.stats import norm, poisson
 
 import glmm_jax as gj
-from glmm_jax.fitting import estimation
+from glmm_jax.fitting.rounds import Rounds
 
 RIGHT = "~ x + f + (1 | g)"
 COUNTS = {"family": "negative_binomial", "method": gj.Laplace()}
@@ -50,9 +50,9 @@ def assert_same_fit(fits, k, fit):
 @contextmanager
 def separate_fits():
     """A list that grows with each fit by the ordinary optimiser."""
-    runs, run = [], estimation._Estimation.run
+    runs, run = [], Rounds.run
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(estimation._Estimation, "run", lambda self: runs.append(1) or run(self))
+        patch.setattr(Rounds, "run", lambda self: runs.append(1) or run(self))
         yield runs
 
 
