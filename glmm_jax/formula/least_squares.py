@@ -39,10 +39,8 @@ class OneFactor:
 
     def __init__(self, data: GroupedData, x: np.ndarray, z: list[np.ndarray]) -> None:
         self._x, self._z, self._copies = x, np.hstack([x[:, :0], *z]), _copies(data)
-        self._bounds, ends = (
-            np.concatenate([data.starts, [len(x)]]),
-            np.cumsum([0, *(part.shape[1] for part in z)]).tolist(),
-        )
+        self._bounds = np.concatenate([data.starts, [len(x)]])
+        ends = np.cumsum([0, *(part.shape[1] for part in z)]).tolist()
         self._spans = list(map(slice, ends, ends[1:]))
 
     def cross_products(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

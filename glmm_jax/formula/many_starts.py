@@ -63,7 +63,7 @@ def _cannot_be_separated(whitened: dict[str, Submodel], outcomes: list[Outcome])
     if len(whitened) > 1:
         return np.zeros(len(outcomes), bool)
     x, inside = whitened["mean"].basis.dense(), ~np.array([np.logical_or(*_ends(outcome)) for outcome in outcomes])
-    return (np.linalg.eigvalsh((x.T * inside[:, None]) @ x) > 1e-6 * len(x)).all(1)
+    return np.linalg.eigvalsh((x.T * inside[:, None]) @ x).min(1, initial=np.inf) > 1e-6 * len(x)
 
 
 def _ends(outcome: Outcome) -> tuple[np.ndarray, np.ndarray]:

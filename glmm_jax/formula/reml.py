@@ -82,7 +82,7 @@ class _Restriction:
     def _solve(self, products: Any, factors: list[np.ndarray]) -> tuple[np.ndarray, list[np.ndarray], np.ndarray, Any]:
         """-½ log|A|, its derivatives in the factors, A⁻¹ and ΛU."""
         information, effects, scores = self._problem.solve(products, factors)
-        usable, eye = np.isfinite(information).all((1, 2)), np.eye(information.shape[1])
+        usable, eye = np.isfinite(information.sum((1, 2))), np.eye(information.shape[1])
         sizes, axes = np.linalg.eigh(np.where(usable[:, None, None], information, eye))
         inverse = (axes / sizes[:, None]) @ axes.swapaxes(1, 2)
         # A level's U is Lᵀ G, where G is its part of ZᵀWR.
