@@ -55,7 +55,9 @@ def _rule_key(value: Any) -> Any:
 
 def _key(value: Any) -> Hashable:
     if isinstance(value, _JAXPRS):
-        return _outline(value if isinstance(value, core.Jaxpr) else value.jaxpr), _key(tuple(getattr(value, "consts", ())))
+        return _outline(value if isinstance(value, core.Jaxpr) else value.jaxpr), _key(
+            tuple(getattr(value, "consts", ()))
+        )
     if isinstance(value, tuple | list):
         return tuple(map(_key, value))
     if isinstance(value, np.ndarray | jax.Array):
