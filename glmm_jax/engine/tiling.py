@@ -176,10 +176,8 @@ def row_block(classes: SizeClasses, room: Room) -> Block:
     n_lanes, n_slots = round_up(lane.max() + 1), round_up(slot.max() + 1)
     if room.least:
         n_lanes = max(n_lanes, min(room.round(n_lanes, width), usual) if rows == room.rows else usual)
-        n_slots = max(
-            n_slots,
-            min(round_up(max(n_slots, min(5 * n_lanes * len(strips) // (4 * strips.sum()), n_lanes)), 1), room.slots),
-        )
+        in_full_tile = max(slot.max() + 1, int(1.05 * n_lanes / strips.mean()))
+        n_slots = max(slot.max() + 1, min(round_up(in_full_tile, 1), n_lanes, room.slots))
 
     slot_table = np.full((n_tiles, n_slots), -1, np.int32)
     slot_table[tile[ranks], slot] = ranks
