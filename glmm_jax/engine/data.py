@@ -23,7 +23,7 @@ class _Rows:
     def __get__(self, data: Any, owner: type) -> Any:
         if data is None:
             return self
-        return data.store if data.is_plain else data.store.whole()
+        return data.store if data.is_plain else data.store.read()
 
 
 @jax.tree_util.register_pytree_with_keys_class

@@ -31,7 +31,7 @@ def group(
     """Sort rows by subject. Groups may have any sizes, and rows any order; within a subject it is kept.
 
     Args:
-        rows: a data frame, or any pytree of arrays whose first axis runs over rows.
+        rows: a data frame, a structured array, or any pytree of arrays whose first axis runs over rows.
         by: each row's label: numbers, text, dates or tuples. For nested or crossed factors, a dict of such labels by
             factor name; subjects are then the connected components, under `GroupedData.subject_labels`.
         subjects: subject-level data, keyed by label: a data frame indexed by it, a dict from label to record, or a
@@ -75,7 +75,7 @@ def _on_host(
         labels, codes = everyone, labelling.positions(labels, everyone, "subjects")[codes]
     order = np.argsort(codes, kind="stable").astype(np.int32) if (codes[1:] < codes[:-1]).any() else None
     if stream:
-        rows = Store(jax.tree.map(lambda x: x if is_mapped(x) else x.copy(), rows), order, None, True, dtype)
+        rows = Store.of(jax.tree.map(lambda x: x if is_mapped(x) else x.copy(), rows), order, None, True, dtype)
     else:  # a copy, for the device may share memory with its input, which the caller can still change
         rows = jax.tree.map(lambda x: x.astype(working_type(x.dtype, dtype), copy=order is None), rows)
         rows = rows if order is None else take(rows, order)
@@ -142,7 +142,9 @@ def _is_column(node: Any) -> bool:
 
 
 def _columns(tree: Any, argument: str, dtype: np.dtype, length: int, expected: str, keep_mapped: bool = False) -> Any:
-    if hasattr(tree, "columns"):
+    if isinstance(tree, np.ndarray) and tree.dtype.names:
+        tree = {name: tree[name] for name in tree.dtype.names}
+    elif hasattr(tree, "columns"):
         tree = {name: tree[name] for name in tree.columns}
 
     def convert(path: Any, leaf: Any) -> Any:
@@ -171,7 +173,7 @@ def _numbers(leaf: Any, name: str, dtype: np.dtype, keep_mapped: bool) -> Any:
             array = (numbers.astype(dtype) if numbers.dtype == object else numbers).reshape(array.shape)
         except (TypeError, ValueError) as error:
             raise TypeError(f"{name} is not numeric: {error}. Code it as numbers or leave it out.") from None
-    if array.dtype.kind in "Mmc":
+    if array.dtype.kind in "Mmc" or array.dtype.names:
         raise TypeError(f"{name} has dtype {array.dtype}. Convert it to real numbers or leave it out.")
     wanted = working_type(array.dtype, dtype)
     if wanted.kind == "i" and isinstance(array, np.ndarray) and not np.can_cast(array.dtype, wanted):

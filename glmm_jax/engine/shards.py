@@ -63,7 +63,7 @@ def outline(data: GroupedData) -> GroupedData:
         return data
     store = data.store
     columns = jax.tree.map(lambda x: np.zeros((1, *x.shape[1:]), x.dtype), store.columns)
-    rows = replace(store, columns=columns, order=None, split=None).whole()
+    rows = replace(store, columns=columns, order=None, split=None).read()
     return data.changed(rows=rows, size_classes=(data.split or data).size_classes)
 
 

@@ -127,4 +127,4 @@ def _placed(own: GroupedData, split: Split, sizes: np.ndarray) -> Store:
         return jax.make_array_from_single_device_arrays(shape, NamedSharding(mesh, EACH), blocks)
 
     split = _replicated(replace(split, starts=np.where(split.members < 0, 0, starts)), mesh)
-    return Store(jax.tree.map(place, own.rows), None if mesh.is_multi_process else order, split, False, own.dtype)
+    return Store.of(jax.tree.map(place, own.rows), None if mesh.is_multi_process else order, split, False, own.dtype)

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from glmm_jax.engine.data import take
 from glmm_jax.engine.proposals import StudentT
 from glmm_jax.inference.plots import panels, text
 from glmm_jax.inference.responses import check_count, generator
@@ -28,7 +27,7 @@ def _log_integrand(fit: "Fit", place: int) -> Callable[[jax.Array], jax.Array]:
     def h(u: jax.Array) -> jax.Array:
         params = on_device(fit.estimate.parameters.to_params(fit.estimate.theta))
         b, subject = model.coordinates.to_effects(u), with_subject(data, place)
-        rows = take(data.rows, start + np.arange(count))
+        rows = data.read(start + np.arange(count))
         total = density(params, b, *subject) + model.coordinates.log_jacobian(u)
         if model.subject_term is not None:
             total += model.subject_term(params, b, *subject)

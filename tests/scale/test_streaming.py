@@ -4,14 +4,17 @@ import tracemalloc
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import glmm_jax as gj
 from glmm_jax.engine import grouping
+from glmm_jax.engine.stores import Store
 from glmm_jax.fitting.objective import Objective, usable_cores
 from glmm_jax.fitting.parameters import Parameters
+from glmm_jax.inference.integrand_plot import _log_integrand
 from tests.scale import cases
 from tests.scale.cases import MODEL, PARAMS, SAMPLING, SERIAL, assert_same, assert_same_fit, facts
 
@@ -58,6 +61,15 @@ def test_sampling_whole_subjects_and_traces_take_streamed_data(pair):
     assert_same(*(cases.value_and_gradient(data, method=gj.Laplace()) for data in pair))
 
 
+@pytest.mark.slow
+def test_a_plot_of_one_subject_reads_only_its_rows(fits, monkeypatch):
+    read, sizes = Store.read, []
+    monkeypatch.setattr(Store, "read", lambda store, index: sizes.append(len(index)) or read(store, index))
+    resident, streamed = (_log_integrand(fit, 0)(np.ones(1)) for fit in fits)
+    assert_same(streamed, resident)
+    assert sizes == [fits[0].data.counts[0]]
+
+
 def test_minibatches_of_streamed_data_are_the_same(pair):
     resident, streamed = (list(data.batches(16, jax.random.key(0))) for data in pair)
     assert_same(streamed, resident, rtol=0)
@@ -78,6 +90,39 @@ def test_streamed_rows_read_as_the_sorted_rows(tmp_path_factory, labels, dtype):
     streamed = gj.group({"a": file[:, 0], "b": file[:, 1:]}, labels)
     assert streamed.streamed
     assert_same(streamed.rows, gj.group({"a": table[:, 0], "b": table[:, 1:]}, labels).rows, rtol=0)
+
+
+@pytest.mark.parametrize(("dtype", "by"), [(np.float64, [1, 0, 1, 0]), (np.float32, [0, 0, 1, 1])])
+def test_files_of_either_byte_order_pass_through_jit(tmp_path, dtype, by):
+    traces = []
+
+    @jax.jit
+    def rows(data):
+        traces.append(data)
+        return data.rows
+
+    for k in range(2):
+        table = np.arange(12).reshape(4, 3) - 5 * k
+        columns = {kind: table.astype(kind) for kind in (">f8", "<f4", ">i2", ">i8", "?")}
+        files = {kind: mapped(x, tmp_path / f"{k}-{j}.npy")[:, ::2] for j, (kind, x) in enumerate(columns.items())}
+        with jax.enable_x64(dtype == np.float64):
+            found = rows(gj.group(files, by, dtype=dtype))
+        assert_same(found, gj.group(files, by, dtype=dtype, stream=False).rows, rtol=0)
+    assert len(traces) == 1
+
+
+def test_records_and_frames_in_a_file_stream_by_column(tmp_path):
+    records = np.array([(1, 0.5, (2, 3)), (0, np.nan, (4, 5))], [("y", "?"), ("t", ">f8"), ("x", "f4", 2)])
+    file, expected = mapped(records, tmp_path / "records.npy"), {"y": [False, True], "t": [np.nan, 0.5]}
+    data = gj.group(file, [1, 0])
+    assert data.streamed
+    assert_same(data.rows, {name: np.array(x) for name, x in (expected | {"x": [[4.0, 5], [2, 3]]}).items()}, rtol=0)
+    with pytest.raises(TypeError, match=r"rows\['all'\] has dtype"):
+        gj.group({"all": file}, [1, 0])
+    frame = pd.DataFrame(mapped(np.eye(2), tmp_path / "table.npy"), columns=["a", "b"], copy=False)
+    data = gj.group(frame, [1, 0])
+    assert data.streamed
+    assert data.rows["a"].tolist() == [0, 1]
 
 
 def test_the_choice_follows_the_switch_then_the_memory_of_the_device(tmp_path, monkeypatch):
