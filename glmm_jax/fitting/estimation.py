@@ -11,6 +11,7 @@ import numpy as np
 from glmm_jax.engine.binding import check_arguments, elimination_order
 from glmm_jax.engine.data import GroupedData
 from glmm_jax.engine.model import Model
+from glmm_jax.engine.processes import failing_together
 from glmm_jax.engine.rules import Rule, points_for
 from glmm_jax.fitting.ascent import ascend
 from glmm_jax.fitting.auto import Auto
@@ -39,11 +40,13 @@ def estimate(
     progress: bool | None = None,
     other_starts: OtherStarts | None = None,
 ) -> Estimate:
-    with jax.enable_x64(True):
+    several = isinstance(data, GroupedData) and data.spans_processes
+    with failing_together(several), jax.enable_x64(True):
         check_arguments(model, data)
         parameters = Parameters(params, constraints, fixed, data.dtype)
+        trail = Trail(parameters, resume)
     settings = Settings(method, log_prior, optimizer, max_steps)
-    with Trail(parameters, resume) as trail:
+    with trail, failing_together(several):
         return estimate_with(model, parameters, data, settings, progress, trail=trail, other_starts=other_starts)
 
 

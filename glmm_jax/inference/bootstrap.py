@@ -104,7 +104,8 @@ def sampled_replicates(fit: "Fit", n: int, rng: np.random.Generator) -> Iterator
     if not estimate.flat:
         parameters = parameters.starting_at(estimate.theta)
     # Draws take the data's type, and so its compiled code, unless continuous values had been recorded as integers.
-    first, data, dtype = next(blocks), fit.data, fit.data.rows[column].dtype
+    first, data = next(blocks), to_device(fit.data.loaded())
+    dtype = data.rows[column].dtype
     if dtype.kind != "f" and not _fits_in(dtype, first):
         dtype = data.dtype
         data = to_device(replace(data, rows=data.rows | {column: np.asarray(data.rows[column], dtype)}))

@@ -30,6 +30,11 @@ def serial_likelihood(params, b, rows, mask, subject):
 
 MODEL = gj.Model(log_likelihood, log_density, 0.0)
 SERIAL = gj.Model.per_subject(serial_likelihood, log_density, 0.0)
+SAMPLER = gj.Sampler(
+    "y",
+    lambda key, params, b, row, subject: row["y"] + jax.random.bernoulli(key, jax.nn.sigmoid(b)),
+    lambda key, params, subject: jax.random.normal(key),
+)
 
 
 def ragged(n_subjects=41, keep=lambda number: number >= 0, longest=70):

@@ -61,6 +61,7 @@ def test_three_devices_give_the_results_of_one(one_device, tmp_path):
     data, fit, expected = one_device
     assert_as_on_one_device(found, expected)
     rest = worker.whole_data(data, fit) | worker.few_subjects()
+    assert_same(found["bootstrap"], worker.bootstrap(), rtol=1e-8)
     assert_same({name: found[name] for name in rest}, rest)
     assert len(found["blocks"]) == 3
     assert found["blocks"][0][0] < 0.6 * data.n_rows
@@ -78,6 +79,9 @@ def test_two_processes_give_the_results_of_one_and_refuse_together(one_device, t
         "input": "rows has length 2, but by has 1 labels",
         "start": "different parameters",
         "rule": "different parameters or rules",
+        "constraint": "log_sd",
+        "method": "method must be",
+        "ctrl-c": "Interrupted: To go on",
         "save": "split among several processes",
         "predict": "split among several processes",
         "missing": f"rows['x'] holds NaN for subject {results[1]['holder']!r}",

@@ -4,10 +4,14 @@ import os
 import pickle
 import signal
 import sys
+import time
+from functools import partial
 from pathlib import Path
 
 import jax
 import numpy as np
+from jaxlib import _jax
+from pytest import MonkeyPatch
 
 import glmm_jax as gj
 from glmm_jax.engine import tiling
@@ -33,13 +37,20 @@ def everything(arguments, **options):
 def devices():
     data, fit, found = everything(cases.ragged(), devices=jax.devices())
     found["blocks"] = [shard.data.shape for shard in data.store.columns["y"].addressable_shards]
+    found["bootstrap"] = bootstrap(devices=jax.devices())
     return found | whole_data(data, fit) | few_subjects(devices=jax.devices())
 
 
 def whole_data(data, fit):
     given = gj.posterior(MODEL, PARAMS, data)
     mean = fit.predict(mean=lambda params, b, row, subject: row["x"] @ params["beta"] + b)
-    return {"rows": data.rows, "posterior": (given.mean, given.covariance), "prediction": np.asarray(mean)}
+    drawn = given.expect(jax.numpy.exp), given.sample(jax.random.key(0), 2)
+    return {"rows": data.rows, "posterior": (given.mean, given.covariance, drawn), "prediction": np.asarray(mean)}
+
+
+def bootstrap(**options):
+    data = gj.group(**cases.ragged() | {"weights": None}, **options)
+    return gj.fit(MODEL, PARAMS, data, sampler=cases.SAMPLER).bootstrap(2, seed=0).confint().to_numpy()
 
 
 def few_subjects(**options):
@@ -84,7 +95,7 @@ def accelerator():
 def refusal(function):
     try:
         function()
-    except (TypeError, ValueError) as error:
+    except (Exception, KeyboardInterrupt) as error:
         return f"{type(error).__name__}: {error}"
 
 
@@ -95,6 +106,7 @@ def processes():
     def grouping(rows, by):
         return refusal(lambda: gj.group(rows, by, devices=devices))
 
+    time.sleep(35 * me)  # loading its data, for longer than Gloo waits to connect
     refusals = {
         "label": grouping(np.zeros(2), [7, 8 + me]),
         "types": grouping(np.zeros(1), np.array([["1"], [2]][me])),
@@ -104,6 +116,13 @@ def processes():
     data, fit, found = everything(own, devices=devices)
     refusals["start"] = refusal(lambda: gj.fit(MODEL, PARAMS | {"age": float(me)}, data))
     refusals["rule"] = refusal(lambda: gj.fit(MODEL, PARAMS, data, gj.Quadrature(3 + me)))
+    refusals["constraint"] = refusal(
+        lambda: gj.fit(MODEL, PARAMS, data, constraints={"log_sd": gj.positive} if me else None)
+    )
+    refusals["method"] = refusal(lambda: gj.fit(MODEL, PARAMS, data, "laplace" if me else gj.Auto()))
+    with MonkeyPatch.context() as patch:
+        patch.setattr(Progress, "__call__", lambda *_: me and signal.default_int_handler(signal.SIGINT, None))
+        refusals["ctrl-c"] = refusal(lambda: gj.fit(MODEL, PARAMS, data))
     refusals["save"] = refusal(lambda: fit.save(sys.argv[2] + ".fit"))
     refusals["predict"] = refusal(lambda: fit.predict(mean=lambda params, b, row, subject: b))
     if me:
@@ -123,9 +142,12 @@ def death():
 
 if __name__ == "__main__":
     scenario, path, *place = sys.argv[1:]
+    jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_x64", True)
     jax.config.update("jax_num_cpu_devices", 3 if scenario == "devices" else 1)
     if place:
+        # Otherwise Gloo listens at whatever address the machine's name has, if it has any.
+        _jax.make_gloo_tcp_collectives = partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
         address = f"127.0.0.1:{place[1]}"
         jax.distributed.initialize(
             address,
