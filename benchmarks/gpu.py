@@ -1,6 +1,6 @@
 """A GPU against one CPU core of the same machine: the same results, and how much sooner.
 
-python -m benchmarks.gpu [--subjects 1000000] [--sample 20000] [--responses 2000]
+python -m benchmarks.gpu [--subjects 1000000] [--sample 20000] [--responses 1200]
 
 The core works meanwhile in its own process, on a sample of the subjects, and its times are scaled up. Without a GPU
 both sides run on the CPU. The exit code is 1 if any result differs by more than its tolerance. It needs Linux.
@@ -27,9 +27,10 @@ from benchmarks.timing import duration, print_heading, print_row, race
 
 ROWS, DRAWS = 10, 1024
 SAMPLING = gj.Importance(DRAWS)
-METHODS = {"Laplace": gj.Laplace(), "Quadrature, 15 nodes": gj.Quadrature(15), "Importance, 1,024 draws": SAMPLING}
+SAMPLED, SINGLE, BARE = "Importance, 1,024 draws", "Importance, float32 against float64", "Bare likelihood"
+METHODS = {"Laplace": gj.Laplace(), "Quadrature, 15 nodes": gj.Quadrature(15), SAMPLED: SAMPLING}
 VALUE, FIT, MANY = "Importance, value alone", "Fit by Auto", "glmm_many"
-TOLERANCES = dict.fromkeys([*METHODS, VALUE], 1e-10) | {FIT: 1e-6, MANY: 1e-6, "float32": 1e-4}
+TOLERANCES = dict.fromkeys([*METHODS, VALUE], 1e-10) | {FIT: 1e-6, MANY: 1e-6, SINGLE: 1e-4}
 
 
 def contenders(workload, data, responses: int | None):
@@ -86,7 +87,7 @@ def difference(found: np.ndarray, expected: np.ndarray) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in {"subjects": 1_000_000, "sample": 20_000, "responses": 2000}.items():
+    for name, default in {"subjects": 1_000_000, "sample": 20_000, "responses": 1200}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     sizes, began, cores = parser.parse_args(), time.perf_counter(), sorted(os.sched_getaffinity(0))
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
@@ -97,31 +98,29 @@ def main() -> None:
 
         sample, whole = counts(sizes.sample, ROWS), counts(sizes.subjects, ROWS)
         checks = {name: run() for name, run in contenders(sample, sample.grouped(), None).items()}
-        data = whole.grouped()
-        print_heading(f"{sizes.subjects:,} subjects of {ROWS} rows", "First call", "Later")
-        single = gj.group(whole.rows, whole.labels, dtype=np.float32)
-        runs = contenders(whole, data, sizes.responses) | {"Bare likelihood": bare_likelihood(whole, data)}
-        runs["float32"] = contenders(whole, single, None)["Importance, 1,024 draws"]
-        timings = {}
-        for name, run in runs.items():
-            timings |= race({name: run}, 1 if name in (FIT, MANY) else 3)
-            print_row(name, duration(timings[name].first), duration(timings[name].warm))
         core = waiting.result()
 
-    checks[MANY] = timings[MANY].result
-    errors = {name: difference(checks[name], core[name].result) for name in core}
-    double, single = timings["Importance, 1,024 draws"].result, timings["float32"].result
-    errors["float32"] = float(np.linalg.norm(single - double) / np.linalg.norm(double))
-    print()
-    print_heading("Task", "One core, scaled up", "Speed-up", "Relative difference", "Tolerance")
-    for name, timing in core.items():
-        seconds = timing.warm * (1 if name == MANY else sizes.subjects / sizes.sample)
-        speed = f"{seconds / timings[name].warm:.3g}"
-        print_row(name, duration(seconds), speed, f"{errors[name]:.1e}", f"{TOLERANCES[name]:.0e}")
-    print_row("float32 against float64", "", "", f"{errors['float32']:.1e}", f"{TOLERANCES['float32']:.0e}")
-    print(f"\nImportance sampling takes {timings[VALUE].warm / timings['Bare likelihood'].warm:.2f} bare likelihoods.")
+    data, single = whole.grouped(), gj.group(whole.rows, whole.labels, dtype=np.float32)
+    runs = {BARE: bare_likelihood(whole, data)} | contenders(whole, data, sizes.responses)
+    runs |= {SINGLE: contenders(whole, single, None)[SAMPLED], MANY: runs.pop(MANY)}
+    title, timings, failed = f"{sizes.subjects:,} subjects of {ROWS} rows", {}, []
+    print_heading(title, "First call", "Later", "One core, scaled up", "Speed-up", "Relative difference", "Tolerance")
+    for name, run in runs.items():  # each row is complete when printed, in case a time limit ends the run
+        timings |= race({name: run}, 1 if name in (FIT, MANY) else 3)
+        timing, speed, error = timings[name], ["", ""], None
+        if name in core:
+            seconds = core[name].warm * (1 if name == MANY else sizes.subjects / sizes.sample)
+            speed = [duration(seconds), f"{seconds / timing.warm:.3g}"]
+            error = difference(checks.get(name, timing.result), core[name].result)
+        elif name == SINGLE:
+            error = np.linalg.norm(timing.result - timings[SAMPLED].result) / np.linalg.norm(timings[SAMPLED].result)
+        check = ["", ""] if error is None else [f"{error:.1e}", f"{TOLERANCES[name]:.0e}"]
+        print_row(name, duration(timing.first), duration(timing.warm), *speed, *check)
+        if error is not None and not error <= TOLERANCES[name]:
+            failed.append(name)
+    print(f"\nImportance sampling takes {timings[VALUE].warm / timings[BARE].warm:.2f} bare likelihoods.")
     print(f"The methods' times are for a value and a gradient. All this took {duration(time.perf_counter() - began)}.")
-    if failed := [name for name, error in errors.items() if not error <= TOLERANCES[name]]:
+    if failed:
         sys.exit(f"Results differ: {', '.join(failed)}")
 
 
