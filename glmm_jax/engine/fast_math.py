@@ -17,6 +17,7 @@ from jax import lax
 _SQRT_HALF_BITS = int(np.float64(math.sqrt(0.5)).view(np.int64))
 _TWO_52_BITS = int(np.float64(2.0**52).view(np.int64))
 _LOG_2_HIGH, _LOG_2_LOW = 6.93147180369123816490e-01, 1.90821492927058770002e-10  # k times the first is exact
+_LOG_LARGEST = math.log(np.finfo(np.float64).max)
 _PADE = [math.comb(6, k) / math.perm(12, k) for k in range(7)]
 _ATANH = [2 / (2 * k + 1) for k in range(1, 10)]
 _STIRLING = [1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156]
@@ -88,7 +89,8 @@ def _exp(x: jax.Array, minus_one: bool) -> jax.Array:
         lax.bitcast_convert_type(lax.max(k, -1022.0) + (2.0**52 + 1022), np.int64) << 52, np.float64
     )
     above = (half - 0.5) * even + (half + 0.5) * odd if minus_one else half * (even + odd)
-    return above / (0.5 * (even - odd))
+    # Overflow must not be left to the division, which XLA may merge with a later one.
+    return lax.select(x > _LOG_LARGEST, lax.full_like(x, np.inf), above) / (0.5 * (even - odd))
 
 
 def _with_slope(function: Callable[..., jax.Array], tangent: Callable[..., jax.Array]) -> Callable[[Any], jax.Array]:

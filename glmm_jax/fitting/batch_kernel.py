@@ -1,7 +1,7 @@
 """The compiled code of a fit: the engine's tile kernel and its gradient, over a fixed number of tiles.
 
-Shapes depend on the tile alone, not on the number of rows, subjects or points, so refits and further rungs of `Auto`
-compile nothing.
+Shapes depend on the tile alone, which follows the subjects' sizes and not their number or that of the points. So refits
+and further rungs of `Auto` compile nothing.
 """
 
 from functools import partial

@@ -13,7 +13,7 @@ from glmm_jax.fitting.metrics import DenseMetric, inverse_root, units
 from glmm_jax.fitting.objective import Objective, Point
 
 MANY_GROUPS = 2000  # from here log L is so nearly quadratic that one-sided differences do
-_COSTLY = 10**7  # rows times points, from which they must
+_MANY_POINTS = 10**7  # rows times points, from which they must
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def first_metric(point: Point, objective: Objective) -> DenseMetric:
 def measure(objective: Objective, point: Point, metric: DenseMetric, rough: bool = False) -> Information:
     """Also resets `metric` to the result."""
     single = objective.data.dtype == np.float32
-    large = objective.n_groups >= MANY_GROUPS or objective.cost(point.rule) >= _COSTLY
+    large = objective.n_groups >= MANY_GROUPS or objective.cost(point.rule) >= _MANY_POINTS
     sides = (1,) if (large or rough) and not single else (1, -1)
     fraction, effort = 0.1 if single else 1e-3 * len(sides), NEARBY if large else Effort()
     for _ in range(3):

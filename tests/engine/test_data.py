@@ -17,6 +17,7 @@ from pytest import approx
 
 import glmm_jax as gj
 from glmm_jax.engine import tiling
+from glmm_jax.engine.binding import bind
 from tests.engine import models as m
 
 LABELS = st.one_of(
@@ -171,3 +172,11 @@ def test_batches_are_unbiased_and_compile_once(size):
     firsts = [next(data.batches(size, jax.random.key(seed))) for seed in range(200)]
     values = np.array([np.asarray(batch.weights) @ each[batch.labels] for batch in firsts])
     assert values.mean() == approx(weights @ each, abs=4 * values.std() / 200**0.5, rel=1e-12)
+
+
+@pytest.mark.parametrize("reusable", [False, True])
+def test_a_huge_subject_among_many_small_ones_pads_little(reusable):
+    by = np.concatenate([np.zeros(200_000, int), np.arange(200_000)])
+    model = gj.Model(lambda _, b, y: -((y - b.sum()) ** 2), lambda _, b: -(b**2).sum(), np.zeros(3))
+    (piece,) = bind(model, None, gj.group(np.zeros(len(by)), by), reusable).pieces
+    assert piece.block.n_tiles * piece.block.shape[0] * piece.block.shape[-1] < 4 * len(by)

@@ -120,3 +120,10 @@ def test_fast_math_against_mpmath(name, exact, x, rtol, atol):
 def test_fast_math_at_special_values(name, exact, x):
     with np.errstate(all="ignore"):
         assert_array_equal(REPLACEMENTS[name](np.array(x)), exact(x))
+
+
+def test_an_overflow_in_exp_is_not_divided_away():
+    def logistic(x):
+        return REPLACEMENTS["exp"](x) / (1 + REPLACEMENTS["exp"](x))
+
+    assert_array_equal(jax.jit(logistic)(np.array([700.0, 709.9, 720.0])), [1, np.nan, np.nan])
