@@ -16,9 +16,9 @@ import numpy as np
 import pandas as pd
 
 import glmm_jax as gj
-from benchmarks.formulas import AGREEMENT, typical
+from benchmarks.formulas import AGREEMENT
 from benchmarks.peers import in_r, timed
-from benchmarks.timing import duration
+from benchmarks.timing import duration, typical
 
 INSTEVAL = "y ~ service + (1 | s) + (1 | d) + (1 | dept)"
 

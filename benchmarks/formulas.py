@@ -71,7 +71,7 @@ def draw(standings: dict[str, Standing], rows: int, path: str) -> None:
     axes, places = figure.subplots(), np.arange(len(standings))
     for shift, field, label, colour in [
         (-0.27, "same_rule", "glmm_jax, same rule", "#08519c"),
-        (0, "default", "glmm_jax, accurate default", "#6baed6"),
+        (0, "default", "glmm_jax, default (Auto)", "#6baed6"),
         (0.27, "fastest_peer", "fastest other tool", "#969696"),
     ]:
         seconds = [getattr(standing, field) or np.nan for standing in standings.values()]

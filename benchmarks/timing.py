@@ -42,3 +42,9 @@ def print_heading(*cells: str) -> None:
     print(f"jax {jax.__version__}, Python {platform.python_version()}, {device}\n")
     print_row(*cells)
     print_row(*["---"] * len(cells))
+
+
+def typical(run: Callable[[], Any]) -> Any:
+    """Of results that begin with their seconds, the median of three where a run is quick. None passes through."""
+    first = run()
+    return first if first is None or first[0] > 3 else sorted([first, run(), run()])[1]

@@ -64,28 +64,19 @@ class Sums(NamedTuple):
         return jnp.array(_SEVERITY, jnp.int32)[self.severity]
 
 
-def chunk_size(integrand: Reducible, tile: Tile, points: Points, value_only: bool) -> int:
+def chunk_size(integrand: Reducible, tile: Tile, points: Points) -> int:
     """A power of two that brings a small tile up to the usual amount of work."""
     if points.inner is not None or any(term.inner.primitives & FACTORISATIONS for term in integrand.terms):
         return 1  # points would multiply the inner level's, or LAPACK's batch
-    # Making draws takes many small steps. Without partial derivatives to hold, a CPU does better on many at once.
-    bulk = value_only and isinstance(points, Draws) and points.static_count and jax.default_backend() == "cpu"
-    wanted = min(max((64 if bulk else 1) * rows_per_tile() // tile.mask.size, 1), points.static_count or 16, 256)
+    wanted = min(max(rows_per_tile() // tile.mask.size, 1), points.static_count or 16, 256)
     if wanted < 8 and isinstance(points, Grid) and jax.default_backend() == "cpu":
         return 1  # the sums over a chunk cost more than so few points save
     return 1 << (wanted.bit_length() - 1)
 
 
-def fold(
-    integrand: Reducible,
-    tile: Tile,
-    points: Points,
-    visit: Callable[[Any, jax.Array], Any],
-    state: Any,
-    value_only: bool = False,
-) -> Any:
+def fold(integrand: Reducible, tile: Tile, points: Points, visit: Callable[[Any, jax.Array], Any], state: Any) -> Any:
     """Apply `visit(state, numbers)` to every chunk of point numbers. The last chunk may run past the count."""
-    size = chunk_size(integrand, tile, points, value_only)
+    size = chunk_size(integrand, tile, points)
     count = points.static_count or points.count.astype(jnp.int32)
 
     def step(chunk: jax.Array, state: Any) -> Any:
@@ -186,7 +177,7 @@ def _accumulate(
         replicates=jnp.zeros((REPLICATES, 1), zeros.dtype) + zeros if sampled else None,
         tail=jnp.full((_TAIL_BINS, *zeros.shape), -jnp.inf, zeros.dtype) if sampled and with_tail else None,
     )
-    return fold(integrand, tile, points, visit, (sums, [jnp.zeros_like(x) for x in moving]), not positions)
+    return fold(integrand, tile, points, visit, (sums, [jnp.zeros_like(x) for x in moving]))
 
 
 def _log_total(sums: Sums) -> jax.Array:
