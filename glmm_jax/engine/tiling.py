@@ -36,10 +36,7 @@ class Room(NamedTuple):
     rows: int
     slots: int
     least: int = 0
-
-    @property
-    def fixed(self) -> bool:
-        return self.least >= self.rows
+    may_grow: bool = False  # whether `rows` is a preference, and not a limit of memory or LAPACK
 
     def round(self, strips: int, width: int) -> int:
         return round_up(max(strips, -(-self.least // width)), 1) if self.least else round_up(strips)
@@ -53,7 +50,7 @@ def reusable(room: Room, cheap: bool, effects: int) -> Room:
     if jax.default_backend() != "cpu":
         return room._replace(least=2**14)
     rows = 2047 if effects <= 2 else 1023
-    return Room(min(room.rows, rows), room.slots, rows) if cheap else room._replace(least=64)
+    return Room(min(room.rows, rows), room.slots, rows, may_grow=True) if cheap else room._replace(least=64)
 
 
 class Placement(NamedTuple):
@@ -163,7 +160,7 @@ def row_block(classes: SizeClasses, room: Room) -> Block:
         )
     strips = np.repeat(-(-sizes // width), counts)
     # The largest subject must fit in a tile, and its size varies widely between data sets of one kind.
-    rows = max(room.rows, _ROOMY) if room.fixed and 16 * sizes[0] > room.rows else room.rows
+    rows = max(room.rows, _ROOMY) if room.may_grow and 16 * sizes[0] > room.rows else room.rows
     usual = _round_down(rows // width)
     n_tiles = max(-(-strips.sum() // max(usual - max(strips[-1], 1), strips[0])), -(-len(strips) // room.slots))
     tile = balance(strips, n_tiles)

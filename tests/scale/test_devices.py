@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -50,7 +51,9 @@ def assert_as_on_one_device(found, expected):
     assert_same_fit(found["fit"], expected["fit"])
     assert_same_fit(found["streamed"], expected["fit"])
     assert_same(found["sandwich"], expected["sandwich"], rtol=1e-8)
-    assert_same([found["gradient"], found["integral"]], [expected["gradient"], expected["integral"]])
+    assert_same(found["gradient"], expected["gradient"])
+    # Pareto's k is an exponent that passes through zero, so its error is absolute: that of exp(k) is the relative one.
+    assert_same(*(replace(x["integral"], pareto_k=np.exp(x["integral"].pareto_k)) for x in (found, expected)))
     assert found["summary"] == expected["summary"]
 
 
