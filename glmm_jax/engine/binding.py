@@ -109,9 +109,8 @@ def bind(model: Model, params: Any, data: GroupedData, reusable: bool = False) -
         terms, inputs = staged(rows)
         per_slot = 4 * q * q + sum(term.size(set(term.varying).intersection(term.inner.inputs)) for term in terms)
         batches = [lapack.max_batch(lapack.largest_side(term), q) for term in terms]
-        numbers = _NUMBERS_PER_ROW * max(
-            budget, data.size_classes[0][0]
-        )  # every tile is as long as the largest subject
+        # Every tile is as long as the largest subject.
+        numbers = _NUMBERS_PER_ROW * max(budget, data.size_classes[0][0])
         slots = min(max(numbers // per_slot, 1), lapack.max_batch(q * (q > MAX_UNROLLED)), *batches)
         room = tiling.Room(budget if model.whole_subjects else min(budget, batches[1]), slots)
         cheap = not model.whole_subjects and q <= MAX_UNROLLED and all(map(_is_cheap, terms))

@@ -21,7 +21,7 @@ from glmm_jax.engine.log_weights import safe_shift
 from glmm_jax.engine.loops import opaque
 from glmm_jax.engine.points import REPLICATES, Draws, Grid, Points
 from glmm_jax.engine.status import Status
-from glmm_jax.engine.tiling import Tile, materialise, rows_per_tile
+from glmm_jax.engine.tiling import Tile, materialise, on_cpu, rows_per_tile
 
 SAVED = "glmm_jax_saved"  # marks what a checkpoint keeps rather than recomputes
 _TAIL_BINS = 1024
@@ -69,7 +69,7 @@ def chunk_size(integrand: Reducible, tile: Tile, points: Points) -> int:
     if points.inner is not None or any(term.inner.primitives & FACTORISATIONS for term in integrand.terms):
         return 1  # points would multiply the inner level's, or LAPACK's batch
     wanted = min(max(rows_per_tile() // tile.mask.size, 1), points.static_count or 16, 256)
-    if wanted < 8 and isinstance(points, Grid) and jax.default_backend() == "cpu":
+    if wanted < 8 and isinstance(points, Grid) and on_cpu():
         return 1  # the sums over a chunk cost more than so few points save
     return 1 << (wanted.bit_length() - 1)
 

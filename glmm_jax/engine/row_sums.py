@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from glmm_jax.engine.derivatives import is_float
 from glmm_jax.engine.program import Node, Program, Step, Values
-from glmm_jax.engine.tiling import rows_per_tile
+from glmm_jax.engine.tiling import on_cpu, rows_per_tile
 
 _LONG = 60  # steps
 # Each of these is a long expression in itself. The first marks those of `fast_math`.
@@ -30,11 +30,11 @@ def over_rows(
     `apart` asks for no fusing, where the sums are about to be stacked.
     """
     per_strip, per_row = _split(program, values)
-    if _on_cpu() and (apart or len(per_row.steps) >= _LONG or mask.size > rows_per_tile()):
+    if on_cpu() and (apart or len(per_row.steps) >= _LONG or mask.size > rows_per_tile()):
         outputs = per_row.over_lanes(values | _repeated(per_row, per_strip.stage(values), len(mask)))
         unfused = [True] * len(outputs)
     else:
-        outputs, unfused = program.over_lanes(values), [_on_cpu() and x for x in _own_special_steps(per_row)]
+        outputs, unfused = program.over_lanes(values), [on_cpu() and x for x in _own_special_steps(per_row)]
 
     def total(node: Node, x: jax.Array, wanted: bool, unfused: bool) -> jax.Array:
         x = jnp.where(mask.reshape(mask.shape + (1,) * program.types[node].ndim), x, 0)
@@ -48,7 +48,7 @@ def stage_by_row(program: Program, values: Values, width: int) -> Values:
 
     Those are the derivatives of special functions, and the cotangents that only one sum reads.
     """
-    if not _on_cpu():
+    if not on_cpu():
         return program.stage(values)
     per_strip, per_row = _split(program, values)
     early = per_strip.stage(values)
@@ -61,10 +61,6 @@ def stage_by_row(program: Program, values: Values, width: int) -> Values:
     apart.update(*(found for node in per_row.outputs if node not in early and len(found := sources(node)) == 1))
     repeated = _repeated(per_row, {node: early[node] for node in apart}, width)
     return per_row.stage(values | early | repeated) | {node: x for node, x in early.items() if node in program.outputs}
-
-
-def _on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
 
 
 def _split(program: Program, values: Values) -> tuple[Program, Program]:

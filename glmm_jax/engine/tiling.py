@@ -21,10 +21,14 @@ _ROOMY = 8191  # rows
 _MAX_UNSPLIT = 32  # XLA sums longer axes in a slower way
 
 
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
 def rows_per_tile() -> int:
     """An accelerator wants enough work to fill it. A CPU wants a tile in its cache, and under the 4,096 elements
     from which XLA hands sums to a library, unfused and twice as slow."""
-    return 4095 if jax.default_backend() == "cpu" else 2**21
+    return 4095 if on_cpu() else 2**21
 
 
 class Room(NamedTuple):
@@ -47,7 +51,7 @@ def reusable(room: Room, cheap: bool, effects: int) -> Room:
 
     They are smaller still for more effects, whose grids have more points.
     """
-    if jax.default_backend() != "cpu":
+    if not on_cpu():
         return room._replace(least=2**14)
     rows = 2047 if effects <= 2 else 1023
     return Room(min(room.rows, rows), room.slots, rows, may_grow=True) if cheap else room._replace(least=64)
@@ -122,7 +126,7 @@ def materialise(tile: Tile, tree: Any) -> Any:
         position = sum(jax.lax.broadcasted_iota(np.int32, x.shape, axis) for axis in range(x.ndim))
         return x / (position + tile.subject[0] >= 0).astype(x.dtype)
 
-    return jax.tree.map(store, tree) if jax.default_backend() == "cpu" else tree
+    return jax.tree.map(store, tree) if on_cpu() else tree
 
 
 def whole_subject_classes(classes: SizeClasses) -> list[tuple[int, int, int]]:

@@ -15,6 +15,7 @@ from glmm_jax.engine.data import take
 from glmm_jax.engine.factors import Order
 from glmm_jax.engine.shards import Part
 from glmm_jax.engine.status import has_value
+from glmm_jax.engine.tiling import on_cpu
 from glmm_jax.fitting.batch_kernel import Batch, Outcome, precompute
 
 _NUMBERS_PER_BATCH, _MAX_TILES = 2**19, 64  # enough that dispatch, which holds Python's lock, is a small part of a call
@@ -31,10 +32,6 @@ class Work(NamedTuple):
     subjects: np.ndarray  # each slot's position in the data; -1 for padding
     weights: np.ndarray
     places: Any  # where each mode stands among all; -1 for padding
-
-
-def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
 
 
 def send(tree: Any, device: Any) -> Any:

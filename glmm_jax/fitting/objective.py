@@ -18,6 +18,7 @@ from glmm_jax.engine.precision import full_products
 from glmm_jax.engine.processes import from_each_process
 from glmm_jax.engine.rules import Rule, count_points, points_for
 from glmm_jax.engine.shards import outline, parts
+from glmm_jax.engine.tiling import on_cpu
 from glmm_jax.fitting import batches
 from glmm_jax.fitting.batch_kernel import Outcome, evaluate_batch
 from glmm_jax.fitting.batches import Work, send
@@ -57,7 +58,7 @@ class Objective:
         self.n_groups = max(map(len, data.factors.subject.values())) if data.factors else self.n_subjects
         self._n_rows = max(data.n_rows, self.n_subjects)
         own = parts(data)
-        self._workers = usable_cores() if batches.on_cpu() else _FEEDERS * len(own)
+        self._workers = usable_cores() if on_cpu() else _FEEDERS * len(own)
 
         self._settings: dict[tuple[Rule, Effort], dict[Any, Any]] = {}
         shared = max(sum(t.size(t.varying) for t in piece.integrand.terms) for piece in self.problem.pieces)
@@ -65,7 +66,7 @@ class Objective:
         share = -(-self._workers // len(own))
         by_part = [[job for piece in self.problem.pieces for job in batches.divide(piece, x, share)] for x in own]
         jobs = [job for turn in zip(*by_part, strict=True) for job in turn]  # so that every device has work at once
-        if batches.on_cpu() and not data.crossed:
+        if on_cpu() and not data.crossed:
             self._workers *= _PER_CORE
         self._pool, self._held = ThreadPoolExecutor(self._workers), ExitStack()
         self._work: list[Work] = self._map("data", lambda job: batches.prepare(self.problem.order, *job), jobs)
@@ -137,7 +138,7 @@ class Objective:
             work, theta, start = job
             piece, batch, theta = work.piece, work.load(), theta.astype(self.data.dtype)
             theta = np.tile(theta, (len(work.weights), 1)) if self._with_scores else theta
-            theta, start = send((theta, jax.tree.map(np.asarray, start) if batches.on_cpu() else start), work.device)
+            theta, start = send((theta, jax.tree.map(np.asarray, start) if on_cpu() else start), work.device)
             out = evaluate_batch(
                 piece.integrand, self._with_scores, theta, piece.inputs, batch, start, *settings[work.device]
             )

@@ -65,9 +65,7 @@ class Layout:
         self.objective, self.data = objective, jax.tree.map(np.asarray, objective.data.loaded())
         self.cuts, order = [], objective.problem.order
         for piece, size in objective.batch_sizes():
-            placements = (take(piece.block.placements, k) for k in range(piece.block.n_tiles))
-            parts = (tiling.cut(self.data, piece.block.width, placement) for placement in placements)
-            tiles, rows = jax.tree.map(lambda *x: np.stack(x), *parts)
+            tiles, rows = tiling.cut(self.data, piece.block.width, piece.block.placements)
             weights = np.where(tiles.live, self.data.weights[tiles.subject], 0)
             places, cycle = tiling.mode_places(tiles, order and order.names), np.arange(size) % len(rows)
             resident = None if size % len(rows) else jax.device_put(take((tiles, weights), cycle))

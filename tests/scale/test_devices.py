@@ -47,6 +47,12 @@ def one_device():
     return worker.everything(cases.ragged())
 
 
+def run_alone(task, folder):
+    codes, errors, (found,) = run(task, folder)
+    assert codes == [0], errors[0]
+    return found
+
+
 def assert_as_on_one_device(found, expected):
     assert_same_fit(found["fit"], expected["fit"])
     assert_same_fit(found["streamed"], expected["fit"])
@@ -59,8 +65,7 @@ def assert_as_on_one_device(found, expected):
 
 @pytest.mark.slow
 def test_three_devices_give_the_results_of_one(one_device, tmp_path):
-    codes, errors, (found,) = run("devices", tmp_path)
-    assert codes == [0], errors[0]
+    found = run_alone("devices", tmp_path)
     data, fit, expected = one_device
     assert_as_on_one_device(found, expected)
     rest = worker.whole_data(data, fit) | worker.few_subjects()
@@ -107,8 +112,7 @@ def test_a_process_stops_with_an_error_when_the_other_dies(tmp_path):
 
 @pytest.mark.slow
 def test_an_accelerator_is_sent_only_theta_and_read_only_at_the_end(one_device, tmp_path):
-    codes, errors, (found,) = run("accelerator", tmp_path)
-    assert codes == [0], errors[0]
+    found = run_alone("accelerator", tmp_path)
     data, _, expected = one_device
     assert_as_on_one_device(found, expected)
     assert found["tile"][0] * found["tile"][-1] < 2 * data.n_rows
