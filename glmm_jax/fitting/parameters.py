@@ -109,6 +109,11 @@ class Parameters:
         return self._structure.unflatten(leaves)
 
     @property
+    def places(self) -> Any:
+        """Where each entry stands in θ, laid out like parameters that are all free and unconstrained."""
+        return jax.tree.map(lambda x: x.astype(int), self.to_params(np.arange(len(self.start) + 0.0)))
+
+    @property
     def names(self) -> list[str]:
         """A name such as `beta[2]` for every numeric entry, fixed or not, in pytree order."""
         names = []

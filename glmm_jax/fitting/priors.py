@@ -31,8 +31,7 @@ class OnHost:
 
 def bind_prior(log_prior: Callable[[Any], Any], parameters: Parameters, theta: np.ndarray) -> Prior:
     if isinstance(log_prior, OnHost):
-        places = jax.tree.map(lambda x: x.astype(int), parameters.to_params(np.arange(len(theta) + 0.0)))
-        return partial(_on_host, log_prior, places)
+        return partial(_on_host, log_prior, parameters.places)
 
     def of_theta(theta: jax.Array) -> jax.Array:
         return call_scalar(log_prior, "log_prior", {"params": parameters.to_params(theta)}).astype(theta.dtype)
