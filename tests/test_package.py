@@ -1,6 +1,7 @@
 """The package's layering, and what importing it does."""
 
 import ast
+import re
 import subprocess
 import sys
 from importlib.util import resolve_name
@@ -55,6 +56,13 @@ def test_import_loads_no_lazy_dependency():
     modules = set(output_of("import sys, glmm_jax; print(*sys.modules)"))
     assert "glmm_jax.engine" in modules
     assert modules.intersection(LAZY) == set()
+
+
+@pytest.mark.parametrize("layer", FOLDERS)
+def test_scipy_loads_a_submodule_only_when_it_is_used(layer):
+    """Each takes a tenth of a second to import. `import scipy` loads them on first use."""
+    for path in (ROOT / "glmm_jax" / layer).glob("*.py"):
+        assert not re.search(r"^(from scipy|import scipy\.)", path.read_text(encoding="utf-8"), re.MULTILINE), path
 
 
 def test_import_leaves_jax_configuration_alone():

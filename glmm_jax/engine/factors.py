@@ -6,6 +6,7 @@ from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 
 Codes = dict[str, np.ndarray]
 
@@ -53,7 +54,6 @@ def components(codes: Codes) -> np.ndarray:
     others = [column for column in codes.values() if coarser_codes(column, coarsest) is None]
     if not others:
         return coarsest
-    from scipy.sparse import coo_array, csgraph
 
     # Two coarse levels are linked when a level of another factor occurs in both.
     partners = []
@@ -62,8 +62,8 @@ def components(codes: Codes) -> np.ndarray:
         example[column] = coarsest
         partners.append(example[column])
     ends, size = (np.tile(coarsest, len(others)), np.concatenate(partners)), coarsest.max() + 1
-    links = coo_array((np.ones(len(ends[0]), bool), ends), (size, size))
-    return csgraph.connected_components(links, directed=False)[1][coarsest]
+    links = scipy.sparse.coo_array((np.ones(len(ends[0]), bool), ends), (size, size))
+    return scipy.sparse.csgraph.connected_components(links, directed=False)[1][coarsest]
 
 
 class Factors:

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jax import lax
 
 INDEX_BITS = 21
@@ -14,9 +15,8 @@ INDEX_BITS = 21
 @lru_cache(maxsize=16)
 def directions(dimensions: int, bits: int) -> np.ndarray:
     """Sobol's direction numbers for 2**bits points, as `(INDEX_BITS, dimensions)`, with the first digit lowest."""
-    from scipy.stats import qmc
 
-    sequence = qmc.Sobol(dimensions, scramble=False)
+    sequence = scipy.stats.qmc.Sobol(dimensions, scramble=False)
     table = np.zeros((INDEX_BITS, dimensions), np.uint32)
     for bit in range(bits):
         # In Gray-code order, point 2**(bit + 1) - 1 is that bit's direction.

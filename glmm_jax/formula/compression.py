@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy import sparse
+import scipy
 
 from glmm_jax.engine.data import GroupedData
 from glmm_jax.engine.grouping import group
@@ -100,7 +100,7 @@ def _columns(family: Family, mean: Submodel, rows: dict[str, Any]) -> tuple[np.n
 def _by_group(z: np.ndarray, columns: np.ndarray, bounds: np.ndarray) -> np.ndarray:
     """Each group's q rows of [Z X y], with groups on the last axis."""
     layout = np.arange(len(columns), dtype=np.int32), bounds.astype(np.int32)
-    sums = [sparse.csr_array((column, *layout), (len(bounds) - 1, len(columns))) for column in z]
+    sums = [scipy.sparse.csr_array((column, *layout), (len(bounds) - 1, len(columns))) for column in z]
     products = np.array([[matrix @ other for other in (*z, *columns.T)] for matrix in sums])
     return _eliminate(products, _diagonal(products))
 

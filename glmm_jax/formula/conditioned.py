@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 import pandas as pd
-from scipy import sparse
+import scipy
 
 from glmm_jax.families import Family
 from glmm_jax.formula.elimination import Inverse
@@ -80,11 +80,11 @@ class Conditioned:
         first, modes = self._starts[group], self.modes[group]
         return vector[first : first + modes.size].reshape(*modes.shape, *vector.shape[1:])
 
-    def _sparse(self, values: np.ndarray, places: np.ndarray) -> sparse.csr_array:
+    def _sparse(self, values: np.ndarray, places: np.ndarray) -> "scipy.sparse.csr_array":
         starts = np.arange(len(values) + 1) * values.shape[1]
-        return sparse.csr_array((values.ravel(), places.ravel(), starts), (len(values), self._size))
+        return scipy.sparse.csr_array((values.ravel(), places.ravel(), starts), (len(values), self._size))
 
-    def _loadings(self, rows: Rows, slopes: dict[str, Any]) -> sparse.csr_array:
+    def _loadings(self, rows: Rows, slopes: dict[str, Any]) -> "scipy.sparse.csr_array":
         """The derivative of Σ slope · predictor in the long vector."""
         values, places = [np.zeros((len(rows), 0))], [np.zeros((len(rows), 0), int)]
         for part in self.linear.parts:
@@ -103,9 +103,9 @@ class Conditioned:
             yield rows, *rowwise(_derivatives, linear.family, (etas, rows.columns), linear.shape)
 
     @cached_property
-    def _curvature(self) -> sparse.csr_array:
+    def _curvature(self) -> "scipy.sparse.csr_array":
         """H = I - Aᵀ (∂g/∂η) A, where the predictors η have the loadings A and the rows have the scores g."""
-        curvature = sparse.eye_array(self._size, format="csr")
+        curvature = scipy.sparse.eye_array(self._size, format="csr")
         for rows, _, second in self._scores():
             for role in self._roles:
                 curvature -= self._loadings(rows, {role: 1.0}).T @ self._loadings(rows, second[role][0])

@@ -7,8 +7,7 @@ only the blocks of single levels. Prediction and REML need products with arbitra
 from collections.abc import Sequence
 
 import numpy as np
-from scipy import linalg, sparse
-from scipy.sparse.linalg import LinearOperator, cg
+import scipy
 
 _DENSE_CELLS = 2**22
 _USUAL_ITERATIONS = 40
@@ -22,19 +21,19 @@ class Inverse:
     H⁻¹ = [R; 0] [R; 0]ᵀ + [-E; I] S⁻¹ [-E; I]ᵀ.
     """
 
-    def __init__(self, matrix: sparse.csr_array, shapes: Sequence[tuple[int, int]]) -> None:
+    def __init__(self, matrix: "scipy.sparse.csr_array", shapes: Sequence[tuple[int, int]]) -> None:
         (levels, q), *others = shapes
         self._size = size = levels * q
         first = (matrix[:size, :size] if others else matrix).tocoo()
         self._rest: Inverse | None = None
         if (first.row // q != first.col // q).any():
             self._size = matrix.shape[0]
-            self._root = linalg.solve_triangular(linalg.cholesky(matrix.toarray()), np.eye(self._size))
+            self._root = scipy.linalg.solve_triangular(scipy.linalg.cholesky(matrix.toarray()), np.eye(self._size))
             return
         blocks = np.zeros((levels, q, q))
         blocks[first.row // q, first.row % q, first.col % q] = first.data
         roots = np.linalg.inv(np.linalg.cholesky(blocks)).transpose(0, 2, 1)
-        self._root = sparse.bsr_array((roots, np.arange(levels), np.arange(levels + 1)), (size, size)).tocsr()
+        self._root = scipy.sparse.bsr_array((roots, np.arange(levels), np.arange(levels + 1)), (size, size)).tocsr()
         if others:
             whitened = self._root.T @ matrix[:size, size:]
             self._coupling = self._root @ whitened
@@ -53,7 +52,7 @@ class Inverse:
     def _join(self, first: np.ndarray, rest: np.ndarray) -> np.ndarray:
         return np.concatenate([first - self._coupling @ rest, rest])
 
-    def variances(self, rows: sparse.csr_array) -> np.ndarray:
+    def variances(self, rows: "scipy.sparse.csr_array") -> np.ndarray:
         """aᵀ H⁻¹ a for each row a."""
         if self._rest is not None:
             first, rest = rows[:, : self._size], rows[:, self._size :]
@@ -63,7 +62,7 @@ class Inverse:
 
 
 def solve_once(
-    matrix: sparse.csr_array, shapes: Sequence[tuple[int, int]], depth: int, right: np.ndarray
+    matrix: "scipy.sparse.csr_array", shapes: Sequence[tuple[int, int]], depth: int, right: np.ndarray
 ) -> np.ndarray:
     """H⁻¹ `right`, for a few columns. Factors from `depth` on are crossed, and make a dense block.
 
@@ -75,11 +74,13 @@ def solve_once(
         return Inverse(matrix, shapes).solve(right)
     top = matrix[:size]
     first, coupling, rest = Inverse(top[:, :size], shapes[:1]), top[:, size:], matrix[size:, size:]
-    transposed, scale = coupling.T, sparse.diags_array(1 / rest.diagonal())
-    schur = LinearOperator(rest.shape, lambda x: rest @ x - transposed @ first.solve(coupling @ x), dtype=float)
+    transposed, scale = coupling.T, scipy.sparse.diags_array(1 / rest.diagonal())
+    schur = scipy.sparse.linalg.LinearOperator(
+        rest.shape, lambda x: rest @ x - transposed @ first.solve(coupling @ x), dtype=float
+    )
     solved = right[size:] - transposed @ first.solve(right[:size])
     for column in solved.T:
-        column[:], failed = cg(schur, column.copy(), rtol=1e-12, maxiter=affordable, M=scale)
+        column[:], failed = scipy.sparse.linalg.cg(schur, column.copy(), rtol=1e-12, maxiter=affordable, M=scale)
         if failed:
             return Inverse(matrix, shapes).solve(right)
     return np.concatenate([first.solve(right[:size] - coupling @ solved), solved])

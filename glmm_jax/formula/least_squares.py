@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from scipy import sparse
+import scipy
 
 from glmm_jax.engine.data import GroupedData
 from glmm_jax.families import Covariance
@@ -48,7 +48,7 @@ class OneFactor:
         (n, p), q, levels = self._x.shape, self._z.shape[1], len(self._copies)
         zx, zz = np.empty((q, p, levels)), np.empty((q, q, levels))
         for k, column in enumerate(self._z.T):
-            sums = sparse.csr_array((weights * column, np.arange(n), self._bounds), (levels, n))
+            sums = scipy.sparse.csr_array((weights * column, np.arange(n), self._bounds), (levels, n))
             zx[k], zz[k] = (sums @ self._x).T / self._copies**0.5, (sums @ self._z).T / self._copies
         return (self._x.T * weights) @ self._x, zx, zz
 
@@ -100,10 +100,10 @@ class SeveralFactors:
         copies = np.concatenate([np.repeat(_copies(data)[factors.subject[name]], sizes[name]) for name in order.names])
         entries = (np.hstack(z) / copies[columns] ** 0.5).ravel()
         starts = np.arange(len(x) + 1) * columns.shape[1]
-        self._x, self._z = x, sparse.csr_array((entries, columns.ravel(), starts), (len(x), ends[-1]))
+        self._x, self._z = x, scipy.sparse.csr_array((entries, columns.ravel(), starts), (len(x), ends[-1]))
 
     def cross_products(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, Any]:
-        weighted, zz = self._x * weights[:, None], (self._z.T @ (sparse.diags_array(weights) @ self._z)).tocsr()
+        weighted, zz = self._x * weights[:, None], (self._z.T @ (scipy.sparse.diags_array(weights) @ self._z)).tocsr()
         return self._x.T @ weighted, self._z.T @ weighted, zz.toarray() if zz.shape[0] <= _MAX_DENSE else zz
 
     def solve(self, products: Any, factors: list[np.ndarray]) -> Solution:
@@ -119,7 +119,7 @@ class SeveralFactors:
             if dense:
                 u = np.linalg.solve(matrix + np.eye(len(zx)), right)
             else:
-                u = solve_once((matrix + sparse.eye_array(len(zx))).tocsr(), self._shapes, self._depth, right)
+                u = solve_once((matrix + scipy.sparse.eye_array(len(zx))).tocsr(), self._shapes, self._depth, right)
         except ValueError:  # the parameters are so extreme that rounding or overflow has won
             u = np.nan * right
         effects = factor @ u
@@ -136,7 +136,7 @@ class SeveralFactors:
             return factor
         parts = [np.broadcast_arrays(block, at[:, :, None], at[:, None]) for at, block in pairs]
         values, rows, columns = (np.concatenate(part, axis=None) for part in zip(*parts, strict=True))
-        return sparse.csr_array((values, (rows, columns)), (size, size))
+        return scipy.sparse.csr_array((values, (rows, columns)), (size, size))
 
     def residuals(self, effects: np.ndarray) -> np.ndarray:
         return self._x - self._z @ effects

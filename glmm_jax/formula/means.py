@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 import pandas as pd
-from scipy import sparse, special
+import scipy
 
 from glmm_jax.fitting.progress import track
 from glmm_jax.formula.grids import Grid, as_names
@@ -54,7 +54,8 @@ class _Means:
                 rows = replace(rows, columns={"trials": np.full(len(rows), np.rint(fit.outcome.trials.mean()))})
             for chunk in rows.chunks(width, 2**16):
                 cell, other = np.divmod(chunk.positions, len(grid.weights))
-                shares = sparse.csr_array((grid.weights[other], (cell, np.arange(len(chunk)))), (n_cells, len(chunk)))
+                places = cell, np.arange(len(chunk))
+                shares = scipy.sparse.csr_array((grid.weights[other], places), (n_cells, len(chunk)))
                 at = predictors(fit.linear, chunk, {}, groups, True)
                 values = None if on_link else self.target(at)
                 parts = vars(at) if values is None else (values.estimate, values.gradient, 1.0 - values.at_limit)
@@ -114,7 +115,7 @@ def marginal_means(
     means = _Means(fit, variables, scale, Averaging(at, effects, weights, average, progress))
     estimate, index = means.estimate.ravel(), means.grid.index
     error, df = means.errors(means.gradient.reshape(len(estimate), -1))
-    quantile = special.stdtrit(df, (1 + level) / 2)
+    quantile = scipy.special.stdtrit(df, (1 + level) / 2)
     if means.follows is None or means.at is None or np.isfinite(df).any():
         lower, upper = means.target.limits(estimate, quantile * error)
     else:
@@ -189,5 +190,6 @@ def pairwise(
 def _adjusted(size: np.ndarray, df: np.ndarray, k: int, n_tests: int, level: float) -> tuple[np.ndarray, np.ndarray]:
     """P-values and critical values for the largest difference among `k` means, shared among `n_tests`."""
     if k == 2:
-        return np.minimum(2 * n_tests * special.stdtr(df, -size), 1), -special.stdtrit(df, (1 - level) / (2 * n_tests))
+        p_values = np.minimum(2 * n_tests * scipy.special.stdtr(df, -size), 1)
+        return p_values, -scipy.special.stdtrit(df, (1 - level) / (2 * n_tests))
     return studentized_range.tail(2**0.5 * size, k, df), studentized_range.quantile(level, k, df) / 2**0.5

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
-from scipy.special import stdtr, stdtrit
+import scipy
 
 from glmm_jax.formula.matrices import Columns
 from glmm_jax.inference.hypotheses import COLUMNS, linear_test
@@ -22,9 +22,9 @@ def coef_table(fit: "FormulaFit", level: float, sandwich: bool) -> pd.DataFrame:
     errors, df = np.sqrt(np.diag(covariance)), np.full(len(values), np.inf)
     if denominator is not None and fit.satterthwaite is not None:
         df = fit.satterthwaite.df(np.eye(len(values)))
-    reach, ratios = -stdtrit(df, (1 - level) / 2) * errors, values / errors
+    reach, ratios = -scipy.special.stdtrit(df, (1 - level) / 2) * errors, values / errors
     columns = {"estimate": values, "se": errors, "lower": values - reach, "upper": values + reach}
-    columns |= {"statistic": ratios, "df": df, "p_value": 2 * stdtr(df, -np.abs(ratios))}
+    columns |= {"statistic": ratios, "df": df, "p_value": 2 * scipy.special.stdtr(df, -np.abs(ratios))}
     return table(columns, fit.coef.index)
 
 

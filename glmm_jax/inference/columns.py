@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
+import scipy
 
 _BLOCK = 2**20  # numbers read at once
 
@@ -31,7 +31,7 @@ class ResponseColumns:
                     "responses has a different index from the other data. Align them, as with "
                     "responses.loc[frame.index], or pass responses.to_numpy() to match rows by position."
                 )
-        elif sparse.issparse(responses):
+        elif scipy.sparse.issparse(responses):
             responses = responses.tocsc() if responses.ndim == 2 else responses
         elif not isinstance(responses, np.ndarray):
             responses = np.asarray(responses)
@@ -76,7 +76,7 @@ def _as_frame(responses: Any) -> pd.DataFrame:
 
 
 def _floats(block: Any) -> np.ndarray:
-    if sparse.issparse(block):
+    if scipy.sparse.issparse(block):
         return block.astype(float).toarray(order="F")
     if isinstance(block, pd.DataFrame):
         block = block.to_numpy()

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import numpy as np
+import scipy
 
 from glmm_jax.engine.rules import Laplace, Rule
 from glmm_jax.inference.intervals import table
@@ -101,12 +102,10 @@ def _laplace_maximum(fit: "Fit") -> tuple[float, Rule]:
 
 
 def _ratio_test(statistic: float, df: int, boundaries: int) -> dict[str, object]:
-    from scipy.special import chdtrc
-
     statistic = 0.0 if statistic < 1e-4 else statistic  # two maxima at one point differ by the fits' tolerance
-    p_value, null = chdtrc(df, statistic), f"chi2({df})"
+    p_value, null = scipy.special.chdtrc(df, statistic), f"chi2({df})"
     if boundaries:
-        p_value = (p_value + (chdtrc(df - 1, statistic) if df > 1 else statistic == 0)) / 2
+        p_value = (p_value + (scipy.special.chdtrc(df - 1, statistic) if df > 1 else statistic == 0)) / 2
         null = f"{'at most ' if boundaries > 1 else ''}(chi2({df - 1}) + chi2({df})) / 2"
     return {"statistic": statistic, "df": df, "p_value": float(p_value), "null": null}
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import scipy
 
 from glmm_jax.inference.entries import Entries
 from glmm_jax.inference.intervals import covariance_of, delta_method, table
@@ -80,7 +81,6 @@ def wald_test(
     differences: np.ndarray, covariance: np.ndarray, denominator: Callable[[np.ndarray], float] | None = None
 ) -> list[float]:
     """A row of `COLUMNS`: χ², or F where `denominator` gives its degrees of freedom from the rows in use."""
-    from scipy.special import chdtrc, fdtrc
 
     if not (np.isfinite(differences).all() and np.isfinite(covariance).all()):
         return [np.nan, len(differences), np.nan, np.nan]
@@ -88,13 +88,13 @@ def wald_test(
     chi_square = differences[kept] @ np.linalg.solve(covariance[np.ix_(kept, kept)], differences[kept])
     df = len(kept)
     if denominator is None:
-        return [chi_square, df, np.nan, chdtrc(df, chi_square)]
+        return [chi_square, df, np.nan, scipy.special.chdtrc(df, chi_square)]
     below = denominator(kept)
     return [
         chi_square / df,
         df,
         below,
-        chdtrc(df, chi_square) if np.isinf(below) else fdtrc(df, below, chi_square / df),
+        scipy.special.chdtrc(df, chi_square) if np.isinf(below) else scipy.special.fdtrc(df, below, chi_square / df),
     ]
 
 

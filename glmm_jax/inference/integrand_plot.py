@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 
 from glmm_jax.engine.proposals import StudentT
 from glmm_jax.inference.plots import panels, text
@@ -48,7 +49,6 @@ def plot_integrand(
     `effect` is the number of the effect to show. The draws come from Student's t with `df` degrees of freedom around
     the mode; `np.inf` gives the normal.
     """
-    from scipy import special, stats
 
     if fit.data.factors is not None or not fit.random_effects:
         raise ValueError("A subject's integrand needs a model with exactly one grouping factor.")
@@ -68,11 +68,11 @@ def plot_integrand(
         covariance = np.linalg.inv(-np.asarray(jax.jit(jax.jacfwd(jax.jacfwd(h)))(mode)))
         # Along this line the other effects stay at their best, as far as the approximation can tell.
         line = mode + np.outer(steps, covariance @ along / np.sqrt(along @ covariance @ along))
-        proposal = stats.multivariate_t(mode, covariance, df, seed=generator(0))
+        proposal = scipy.stats.multivariate_t(mode, covariance, df, seed=generator(0))
         points = proposal.rvs(draws).reshape(draws, -1)
         heights = np.asarray(jax.jit(lambda u: jax.lax.map(h, u, batch_size=64))(np.vstack([mode, line, points])))
     heights = np.nan_to_num(heights - heights[0], nan=-np.inf, neginf=-np.inf)
-    weights = special.softmax(heights[1 + len(line) :] - proposal.logpdf(points))
+    weights = scipy.special.softmax(heights[1 + len(line) :] - proposal.logpdf(points))
 
     left, right = axes = panels(ax, 2, sharex=True)
     x, name = line @ along, text(name)

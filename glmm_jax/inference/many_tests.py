@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import chdtrc
+import scipy
 
 from glmm_jax.inference.entries import Entries
 from glmm_jax.inference.hypotheses import COLUMNS, restrictions, wald_test
@@ -52,7 +52,8 @@ def _wald_rows(records: list[Record], places: np.ndarray, matrix: np.ndarray, ta
         finite = np.isfinite(scores).all(1) & np.isfinite(correlations).all((1, 2))
         sizes, axes = np.linalg.eigh(np.where(finite[:, None, None], correlations, 0))
         statistic = (np.einsum("ri,rij->rj", scores, axes) ** 2 / sizes).sum(1)
-    columns = estimates[:, 0], errors[:, 0], statistic, len(matrix), np.nan, chdtrc(len(matrix), statistic)
+    p_values = scipy.special.chdtrc(len(matrix), statistic)
+    columns = estimates[:, 0], errors[:, 0], statistic, len(matrix), np.nan, p_values
     return np.stack(np.broadcast_arrays(*columns), 1), sizes[:, 0] > 1e-8
 
 
@@ -80,6 +81,6 @@ def ratio_tests(small: list[Record], large: list[Record], index: pd.Index) -> pd
     ]
     statistic, df = np.array(pairs).T
     statistic = np.where(statistic > -0.05, np.maximum(statistic, 0), np.nan)  # room for two integration errors
-    p_values = chdtrc(df, statistic)
+    p_values = scipy.special.chdtrc(df, statistic)
     columns = {"statistic": statistic, "df": df, "p_value": p_values, "fdr": false_discovery_rates(p_values)}
     return pd.DataFrame(columns, index)

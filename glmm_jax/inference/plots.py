@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import scipy
 
 from glmm_jax.inference.intervals import normal_quantile
 from glmm_jax.inference.responses import Responses, generator
@@ -57,15 +58,14 @@ def plot_residuals(fit: "Fit", against: Any = None, *, seed: Any = 0, ax: Any = 
     `against` is a column's name, or a value for each row. By default it is the rank of the mean at zero effects.
     """
     import pandas as pd
-    from scipy import special
 
     column, label = _along(fit.responses, against)
     uniform = fit.residuals("quantile", seed=seed).to_numpy()
     left, right = axes = panels(ax, 2)
-    n, normal = len(uniform), special.ndtri(np.sort(uniform).clip(2.0**-53, 1 - 2.0**-53))
+    n, normal = len(uniform), scipy.special.ndtri(np.sort(uniform).clip(2.0**-53, 1 - 2.0**-53))
     ranks = np.unique(np.r_[: min(n, 200), _thinned(n), max(n - 200, 0) : n])
-    expected = special.ndtri((ranks + 0.5) / n)
-    band = [special.ndtri(special.betaincinv(ranks + 1, n - ranks, p)) for p in (0.025, 0.975)]
+    expected = scipy.special.ndtri((ranks + 0.5) / n)
+    band = [scipy.special.ndtri(scipy.special.betaincinv(ranks + 1, n - ranks, p)) for p in (0.025, 0.975)]
     left.fill_between(expected, *band, color="0.88", linewidth=0)
     left.axline((0, 0), slope=1, color=_GREY, linewidth=0.8)
     left.plot(expected, normal[ranks], ".", markersize=4)
@@ -160,7 +160,6 @@ def plot_profile(fit: "Fit", parameters: Any = None, *, level: float = 0.95, ax:
     `parameters` are as in `profile`, or its result. The limits at `level` are where a curve meets the dashed line.
     """
     import pandas as pd
-    from scipy.interpolate import PchipInterpolator
 
     table = parameters if isinstance(parameters, pd.DataFrame) else fit.profile(parameters, level=1 - (1 - level) / 5)
     parts = list(table[np.isfinite(table["value"]) & np.isfinite(table["zeta"])].groupby("parameter", sort=False))
@@ -170,7 +169,7 @@ def plot_profile(fit: "Fit", parameters: Any = None, *, level: float = 0.95, ax:
         x, zeta = part["value"].to_numpy(), part["zeta"].to_numpy()
         dense = np.union1d(x, np.linspace(x[0], x[-1], 200))
         one.axhline(z, color=_GREY, linewidth=0.8, linestyle="--")
-        one.plot(dense, np.abs(PchipInterpolator(x, zeta)(dense) if len(x) > 1 else zeta), color="C0")
+        one.plot(dense, np.abs(scipy.interpolate.PchipInterpolator(x, zeta)(dense) if len(x) > 1 else zeta), color="C0")
         one.plot(x, np.abs(zeta), ".", color="C0")
         one.set(xlabel=text(name), ylim=(0, 1.3 * z))
         if (place := one.get_subplotspec()) is None or place.is_first_col():

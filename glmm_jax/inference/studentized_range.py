@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from scipy import special
+import scipy
 
 _LONGEST = 50.0  # a range whose tail is about to underflow
 _NODES = 801
@@ -17,15 +17,14 @@ _AT_ONCE = 1000
 @lru_cache(maxsize=8)
 def _log_tail(k: int) -> Any:
     """log P(range > w). Given the largest value z, some other must lie below z - w."""
-    from scipy.interpolate import CubicSpline
 
     w = np.linspace(0, _LONGEST**0.5, 401) ** 2
     z = w[:, None] / 2 + np.linspace(-9, 9, 181)
-    below = special.ndtr(z)
+    below = scipy.special.ndtr(z)
     with np.errstate(divide="ignore"):
-        apart = -np.expm1((k - 1) * np.log1p(-np.minimum(special.ndtr(z - w[:, None]) / below, 1)))
+        apart = -np.expm1((k - 1) * np.log1p(-np.minimum(scipy.special.ndtr(z - w[:, None]) / below, 1)))
     density = k * np.exp(-(z**2) / 2) / np.sqrt(2 * np.pi) * below ** (k - 1)
-    return CubicSpline(w, np.log(0.1 * (density * apart).sum(1)))
+    return scipy.interpolate.CubicSpline(w, np.log(0.1 * (density * apart).sum(1)))
 
 
 def tail(q: np.ndarray, k: int, df: np.ndarray) -> np.ndarray:
@@ -47,7 +46,7 @@ def quantile(level: float, k: int, df: np.ndarray) -> np.ndarray:
     from scipy.optimize.elementwise import find_root
 
     df, places = np.unique(df, return_inverse=True)
-    low, high = (-(2**0.5) * special.stdtrit(df, (1 - level) / tests) for tests in (2, k * (k - 1)))
+    low, high = (-(2**0.5) * scipy.special.stdtrit(df, (1 - level) / tests) for tests in (2, k * (k - 1)))
     found = find_root(
         lambda x, df: np.log(tail(np.exp(x), k, df) / (1 - level)),
         (np.log(low / 2), np.log(2 * high)),
