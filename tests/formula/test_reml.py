@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import sparse
+from scipy import linalg, sparse
 
 from glmm_jax.families import get_family
 from glmm_jax.formula import elimination
@@ -67,8 +67,8 @@ def test_a_large_dense_block_is_factored_only_if_iterations_fail(linked, factori
     first, second = rows // 3, rng.integers(500, size=3000) if linked == "well" else (rows + 1) // 6 % 500
     z = sparse.hstack([sparse.csr_array((np.full(3000, 30.0), (rows, codes))) for codes in (first, second)])
     matrix, right = (z.T @ z + sparse.eye_array(1500)).tocsr(), rng.normal(size=(1500, 2))
-    calls, cholesky = [], elimination.linalg.cholesky
-    monkeypatch.setattr(elimination.linalg, "cholesky", lambda a: calls.append(1) or cholesky(a))
+    calls, cholesky = [], linalg.cholesky
+    monkeypatch.setattr(linalg, "cholesky", lambda a: calls.append(1) or cholesky(a))
     solved = elimination.solve_once(matrix, [(1000, 1), (500, 1)], 1, right)
     np.testing.assert_allclose(matrix @ solved, right, atol=1e-9)
     assert len(calls) == factorisations
