@@ -19,15 +19,16 @@ from glmm_jax.fitting.resuming import Interrupted
 from glmm_jax.formula.errors import DataError, FormulaError
 from glmm_jax.inference.archive import LoadError
 from glmm_jax.inference.comparison import compare
-from glmm_jax.inference.fit import Fit, fit
+from glmm_jax.inference.fit import fit
 from glmm_jax.inference.notes import FitWarning
+from glmm_jax.inference.result import Fit
 from glmm_jax.inference.sampler import Sampler
 
 if TYPE_CHECKING:
     from glmm_jax.formula.glmm import glmm
+    from glmm_jax.formula.loading import load
     from glmm_jax.formula.many import FormulaFits, glmm_many
     from glmm_jax.formula.result import FormulaFit
-    from glmm_jax.formula.saving import load
     from glmm_jax.inference.bootstrap import Bootstrap
     from glmm_jax.inference.many import ManyFits, fit_many
 
@@ -40,7 +41,7 @@ _ON_FIRST_USE = {
     "fit_many": "glmm_jax.inference.many",
     "glmm": "glmm_jax.formula.glmm",
     "FormulaFit": "glmm_jax.formula.result",
-    "load": "glmm_jax.formula.saving",
+    "load": "glmm_jax.formula.loading",
 }
 
 __all__ = [

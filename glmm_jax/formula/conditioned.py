@@ -10,10 +10,10 @@ import pandas as pd
 import scipy
 
 from glmm_jax.families import Family
-from glmm_jax.formula.elimination import Inverse
 from glmm_jax.formula.linear import Effects, Linear
 from glmm_jax.formula.rows import Rows
 from glmm_jax.formula.rowwise import log_density, rowwise
+from glmm_jax.formula.sparse_inverse import Inverse
 
 
 def _derivatives(family: Family, rows: tuple[dict[str, Any], dict[str, Any]], shape: Any) -> Any:

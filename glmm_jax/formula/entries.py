@@ -15,7 +15,7 @@ from glmm_jax.inference.entries import Entries
 
 if TYPE_CHECKING:
     from glmm_jax.formula.result import FormulaFit
-    from glmm_jax.inference.fit import Fit
+    from glmm_jax.inference.result import Fit
 
 _NEARLY_SINGULAR = 0.02  # in working units, where a typical standard deviation is one
 

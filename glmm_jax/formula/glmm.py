@@ -24,8 +24,8 @@ from glmm_jax.formula.restarts import narrowing, other_starts
 from glmm_jax.formula.result import FormulaFit
 from glmm_jax.formula.start import start_submodels
 from glmm_jax.formula.submodels import build_submodels
-from glmm_jax.inference.fit import FitWarning
 from glmm_jax.inference.likelihood import Fitted
+from glmm_jax.inference.notes import FitWarning
 
 _WEIGHTS = """There is no weights=, because lme4 and glmmTMB mean different things by it. Name the column in one of:
   trials=         the number of trials behind a binomial proportion

@@ -13,8 +13,8 @@ import scipy
 
 from glmm_jax.engine.data import GroupedData
 from glmm_jax.families import Covariance
-from glmm_jax.formula.elimination import solve_once
 from glmm_jax.formula.model import count_effects, effect_spans
+from glmm_jax.formula.sparse_inverse import solve_once
 from glmm_jax.formula.submodels import Submodel
 
 LINEAR_STRUCTURES = ("us", "diag")

@@ -16,9 +16,8 @@ from glmm_jax.formula.prediction import warn_if_open
 from glmm_jax.formula.rows import new_rows
 from glmm_jax.formula.targets import Predictors, Target, predictors
 from glmm_jax.inference import studentized_range
-from glmm_jax.inference.intervals import check_level
+from glmm_jax.inference.arguments import check_choice, check_level
 from glmm_jax.inference.prediction import variance_along
-from glmm_jax.inference.responses import check_choice
 
 if TYPE_CHECKING:
     from glmm_jax.formula.result import FormulaFit

@@ -9,7 +9,7 @@ from glmm_jax.families import Family
 from glmm_jax.formula.aliasing import aliased_columns
 from glmm_jax.formula.design import Design, Predictor, RandomTerm
 from glmm_jax.formula.factors import Factor
-from glmm_jax.inference.comparison import Nesting
+from glmm_jax.inference.nesting import Nesting
 
 if TYPE_CHECKING:
     from glmm_jax.formula.result import FormulaFit

@@ -16,10 +16,11 @@ from glmm_jax.formula.rows import Rows, fitted_rows, new_rows
 from glmm_jax.formula.rowwise import chunk_size
 from glmm_jax.formula.simulation import draw_responses, level_values, weights_of
 from glmm_jax.formula.targets import Predictors, Target, Values, predictors
-from glmm_jax.inference.intervals import check_level, normal_quantile
+from glmm_jax.inference.arguments import check_choice, check_level
+from glmm_jax.inference.intervals import normal_quantile
 from glmm_jax.inference.notes import FitWarning
 from glmm_jax.inference.prediction import EFFECTS, variance_along
-from glmm_jax.inference.responses import check_choice, generator
+from glmm_jax.inference.responses import generator
 
 if TYPE_CHECKING:
     from glmm_jax.formula.result import FormulaFit

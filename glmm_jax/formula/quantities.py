@@ -1,4 +1,4 @@
-"""From the working parameters to those that a user reads, with their covariance and what is known of their limits."""
+"""From the working parameters to those that a user reads, with their derivatives and what is known of their limits."""
 
 import itertools
 from collections import OrderedDict
@@ -58,7 +58,7 @@ class Quantities:
     def __init__(self, estimate: Estimate, design: Design, outcome: Outcome, submodels: dict[str, Submodel]) -> None:
         self._estimate, self._outcome, self.submodels = estimate, outcome, submodels
         theta = estimate.theta
-        self.places = jax.tree.map(lambda x: x.astype(int), estimate.parameters.to_params(np.arange(len(theta) + 0.0)))
+        self.places = estimate.parameters.places
         self.components = fitted_components(submodels, self.places, theta, estimate.covariance)
         coefficients = {role: self._coefficients(role) for role in submodels}
         one_dispersion = "dispersion" in submodels and "dispersion" not in design.predictors
@@ -74,11 +74,6 @@ class Quantities:
         self.values = np.array([entry.value for entry in self.entries])
         rows = [entry.gradient if entry.state is State.REGULAR else np.nan * theta for entry in self.entries]
         self.jacobian = np.reshape(rows, (len(rows), len(theta)))
-        self.covariance = None
-        self.errors = np.full(len(self.entries), np.nan)
-        if estimate.covariance is not None:
-            self.covariance = self.jacobian @ estimate.covariance @ self.jacobian.T
-            self.errors = np.sqrt(np.diag(self.covariance))
 
     def tree(self, numbers: np.ndarray) -> Any:
         """One number for each entry, by section and name. Ordered dicts keep their order as pytrees."""

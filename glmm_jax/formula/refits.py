@@ -70,9 +70,7 @@ class _Refitter:
         self._order = np.asarray(self._data.positions)
         shape = np.array(family.start(example.y, example.trials).shape, float)
         self._parameters = parameters = _parameters(self._common, shape)
-        self._places = jax.tree.map(
-            lambda x: x.astype(int), parameters.to_params(np.arange(len(parameters.start) + 0.0))
-        )
+        self._places = parameters.places
         runaway = None
         if family.limit and family.limit.parameter == "log_dispersion" and "dispersion" not in design.predictors:
             runaway = Runaway(int(self._places["dispersion"][0]), family.limit.direction)
@@ -128,7 +126,7 @@ class _Refitter:
             else:
                 shift[place], matrix[np.ix_(place, place)] = embedded
             for effects, place in zip(submodel.effects, places["random"][role], strict=True):
-                scales = place if effects.structure.name in ("us", "diag") else place[:1]  # the others are angles
+                scales = place if effects.structure.name in LINEAR_STRUCTURES else place[:1]  # the others are angles
                 matrix[scales, scales] = submodel.unit
         return Task({"y": item.outcome.y[self._order]}, start, shift, matrix)
 

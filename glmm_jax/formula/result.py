@@ -24,9 +24,9 @@ from glmm_jax.formula.rows import fitted_rows, new_rows
 from glmm_jax.formula.satterthwaite import Satterthwaite
 from glmm_jax.formula.simulation import FormulaResponses
 from glmm_jax.formula.submodels import Submodel
-from glmm_jax.inference.comparison import Nesting
-from glmm_jax.inference.fit import Fit
+from glmm_jax.inference.nesting import Nesting
 from glmm_jax.inference.responses import simulate
+from glmm_jax.inference.result import Fit
 from glmm_jax.inference.subjects import single_rows
 from glmm_jax.inference.summary import Summary
 
@@ -213,7 +213,7 @@ class FormulaFit(Fit):
         return term_tests.anova(self, sandwich)
 
     def _record(self) -> dict[str, Any]:
-        from glmm_jax.formula.saving import formula_record
+        from glmm_jax.formula.saved_formula import formula_record
 
         return {"formula": formula_record(self)}
 

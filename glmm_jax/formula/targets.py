@@ -11,8 +11,8 @@ from glmm_jax.formula.linear import Effects, Linear
 from glmm_jax.formula.rows import Rows
 from glmm_jax.formula.rowwise import rowwise
 from glmm_jax.formula.simulation import level_values
+from glmm_jax.inference.arguments import check_choice
 from glmm_jax.inference.intervals import limits_within
-from glmm_jax.inference.responses import check_choice
 
 if TYPE_CHECKING:
     from glmm_jax.formula.result import FormulaFit

@@ -8,8 +8,9 @@ import pandas as pd
 import scipy
 
 from glmm_jax.formula.matrices import Columns
+from glmm_jax.inference.arguments import check_level
 from glmm_jax.inference.hypotheses import COLUMNS, linear_test
-from glmm_jax.inference.intervals import check_level, table
+from glmm_jax.inference.intervals import table
 
 if TYPE_CHECKING:
     from glmm_jax.formula.result import FormulaFit

@@ -11,14 +11,15 @@ import pandas as pd
 
 from glmm_jax.engine.data import to_device
 from glmm_jax.fitting.progress import track
-from glmm_jax.inference.intervals import check_level, table
+from glmm_jax.inference.arguments import check_count, check_level
+from glmm_jax.inference.intervals import table
 from glmm_jax.inference.many import fit_columns
 from glmm_jax.inference.notes import FitWarning
 from glmm_jax.inference.records import Record, by_parameter, tally
-from glmm_jax.inference.responses import check_count, generator
+from glmm_jax.inference.responses import generator
 
 if TYPE_CHECKING:
-    from glmm_jax.inference.fit import Fit
+    from glmm_jax.inference.result import Fit
 
 MAX_REPLICATES = 10**6
 

@@ -4,9 +4,8 @@ import itertools
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-import jax
 import numpy as np
 import scipy
 
@@ -14,22 +13,14 @@ from glmm_jax.engine.rules import Laplace, Rule
 from glmm_jax.inference.intervals import table
 from glmm_jax.inference.likelihood import highest, reopened
 from glmm_jax.inference.notes import FitWarning
+from glmm_jax.inference.result import Fit
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from glmm_jax.inference.fit import Fit
-
-
-class Nesting(NamedTuple):
-    """`boundaries` counts the effects and limits that the smaller model puts at an end of their range."""
-
-    nested: bool
-    boundaries: int
-
 
 def compare(
-    *fits: "Fit", names: Sequence[str] | None = None, nested: bool | None = None, boundary: bool | None = None
+    *fits: Fit, names: Sequence[str] | None = None, nested: bool | None = None, boundary: bool | None = None
 ) -> "pd.DataFrame":
     """Information criteria of fits to the same rows, and a likelihood ratio test of each against the one before it.
 
@@ -43,8 +34,6 @@ def compare(
         boundary: whether that case lies on a boundary. Found from formulas; for hand-written models, assumed if the
             larger has more effects, or frees a constrained parameter that the smaller holds at an end.
     """
-    from glmm_jax.inference.fit import Fit
-
     if len(fits) < 2 or not all(isinstance(fit, Fit) for fit in fits):
         raise TypeError("compare takes two fits or more, as in gj.compare(small, large).")
     labels = [f"model {k + 1}" for k in range(len(fits))] if names is None else list(names)
@@ -93,7 +82,7 @@ def compare(
     return table(rows, [name for name, _ in ordered], "model")
 
 
-def _laplace_maximum(fit: "Fit") -> tuple[float, Rule]:
+def _laplace_maximum(fit: Fit) -> tuple[float, Rule]:
     if isinstance(fit.method, Laplace):
         return fit.log_likelihood, fit.method
     with reopened(fit.model, fit.data, replace(fit.estimate, rule=Laplace())) as (objective, start):
@@ -108,33 +97,3 @@ def _ratio_test(statistic: float, df: int, boundaries: int) -> dict[str, object]
         p_value = (p_value + (scipy.special.chdtrc(df - 1, statistic) if df > 1 else statistic == 0)) / 2
         null = f"{'at most ' if boundaries > 1 else ''}(chi2({df - 1}) + chi2({df})) / 2"
     return {"statistic": statistic, "df": df, "p_value": float(p_value), "null": null}
-
-
-def hand_written_obstacle(one: "Fit", other: "Fit") -> str:
-    """Why two hand-written fits cannot be compared, as far as their data show."""
-    if one.estimate.settings.log_prior or other.estimate.settings.log_prior:
-        return "a fit with log_prior does not maximise the likelihood"
-    first, second = one.data, other.data
-    if first.n_rows != second.n_rows:
-        return f"they were fitted to different rows ({first.n_rows:,} and {second.n_rows:,})"
-    if np.asarray(first.weights) @ np.asarray(first.counts) != np.asarray(second.weights) @ np.asarray(second.counts):
-        return "their subjects have different weights"
-    # Which array is the response is the model's secret, but it must be in both.
-    columns = [[np.sort(np.ravel(x)) for x in jax.tree.leaves(data.rows)] for data in (first, second)]
-    if not any(np.array_equal(a, b, equal_nan=True) for a, b in itertools.product(*columns)):
-        return "they were fitted to different rows, for their data have no array in common"
-    return ""
-
-
-def hand_written_nesting(small: "Fit", large: "Fit") -> Nesting:
-    held = {name: value for name, value, free in zip(*_facts(small), strict=True) if not free}
-    freed = sum(
-        free and held.get(name, np.nan) in ends and np.isfinite(held[name])
-        for name, _, free, ends in zip(*_facts(large), large.entries.ranges, strict=True)
-    )
-    added = large.model.coordinates.size - small.model.coordinates.size
-    return Nesting(True, int(max(freed, added)))
-
-
-def _facts(fit: "Fit") -> tuple[list[str], np.ndarray, np.ndarray]:
-    return fit.entries.names, fit.entries.values, fit.entries.free

@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from glmm_jax.fitting.progress import track
-from glmm_jax.inference.responses import Responses, check_choice, check_count, generator
+from glmm_jax.inference.arguments import check_choice, check_count
+from glmm_jax.inference.responses import Responses, generator
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from glmm_jax.inference.fit import Fit
+    from glmm_jax.inference.result import Fit
 
 _EFFECT_DRAWS = 20
 _SCALING_DRAWS = 200  # rough moments will do, for the data and the simulations are scaled alike

@@ -16,7 +16,7 @@ from glmm_jax.inference.axes import Axis, coordinate_axis, implicit_axis
 from glmm_jax.inference.notes import listing
 
 if TYPE_CHECKING:
-    from glmm_jax.inference.fit import Fit
+    from glmm_jax.inference.result import Fit
 
 
 class Entries(ABC):

@@ -6,18 +6,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import scipy
 
+from glmm_jax.inference.delta import delta_method
 from glmm_jax.inference.entries import Entries
-from glmm_jax.inference.intervals import covariance_of, delta_method, table
+from glmm_jax.inference.intervals import covariance_of, table
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from glmm_jax.inference.fit import Fit
+    from glmm_jax.inference.result import Fit
 
 COLUMNS = ["statistic", "df", "df_denominator", "p_value"]
 
 
-def contrast_matrix(entries: Entries, contrast: Any) -> np.ndarray:
+def _contrast_matrix(entries: Entries, contrast: Any) -> np.ndarray:
     """Rows of weights on all the entries, from names, mappings from name to weight, or numbers."""
     if hasattr(contrast, "columns"):
         contrast = [row for _, row in contrast.iterrows()]
@@ -61,7 +62,7 @@ def _numbers(given: Any, what: str) -> np.ndarray:
     return numbers
 
 
-def independent_rows(covariance: np.ndarray, differences: np.ndarray) -> np.ndarray:
+def _independent_rows(covariance: np.ndarray, differences: np.ndarray) -> np.ndarray:
     """A largest set of restrictions of which none follows from the others, such as two of three pairwise contrasts."""
     errors = np.sqrt(np.diag(covariance))
     errors[errors == 0] = 1
@@ -81,21 +82,17 @@ def wald_test(
     differences: np.ndarray, covariance: np.ndarray, denominator: Callable[[np.ndarray], float] | None = None
 ) -> list[float]:
     """A row of `COLUMNS`: χ², or F where `denominator` gives its degrees of freedom from the rows in use."""
-
     if not (np.isfinite(differences).all() and np.isfinite(covariance).all()):
         return [np.nan, len(differences), np.nan, np.nan]
-    kept = independent_rows(covariance, differences)
+    kept = _independent_rows(covariance, differences)
     chi_square = differences[kept] @ np.linalg.solve(covariance[np.ix_(kept, kept)], differences[kept])
     df = len(kept)
     if denominator is None:
         return [chi_square, df, np.nan, scipy.special.chdtrc(df, chi_square)]
     below = denominator(kept)
-    return [
-        chi_square / df,
-        df,
-        below,
-        scipy.special.chdtrc(df, chi_square) if np.isinf(below) else scipy.special.fdtrc(df, below, chi_square / df),
-    ]
+    ratio = chi_square / df
+    p_value = scipy.special.chdtrc(df, chi_square) if np.isinf(below) else scipy.special.fdtrc(df, below, ratio)
+    return [ratio, df, below, p_value]
 
 
 def linear_test(fit: "Fit", matrix: np.ndarray, targets: Any, sandwich: bool) -> list[float]:
@@ -116,7 +113,7 @@ def _targets(value: Any, count: int) -> np.ndarray:
 
 def restrictions(entries: Entries, contrast: Any, value: Any) -> tuple[np.ndarray, np.ndarray]:
     """The hypothesis as `matrix @ entries.values == targets`."""
-    matrix = contrast_matrix(entries, contrast)
+    matrix = _contrast_matrix(entries, contrast)
     targets = np.broadcast_to(_targets(value, len(matrix)), len(matrix))
     alone = (np.count_nonzero(matrix, axis=1) == 1)[:, None] & (matrix != 0)
     for i, k in zip(*np.nonzero(alone), strict=True):

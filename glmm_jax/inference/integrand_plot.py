@@ -9,12 +9,13 @@ import numpy as np
 import scipy
 
 from glmm_jax.engine.proposals import StudentT
+from glmm_jax.inference.arguments import check_count
 from glmm_jax.inference.plots import panels, text
-from glmm_jax.inference.responses import check_count, generator
+from glmm_jax.inference.responses import generator
 from glmm_jax.inference.user_rows import on_device, with_subject
 
 if TYPE_CHECKING:
-    from glmm_jax.inference.fit import Fit
+    from glmm_jax.inference.result import Fit
 
 _REACH = 6  # standard deviations of the approximation
 

@@ -21,9 +21,9 @@ from glmm_jax.fitting.progress import track
 from glmm_jax.fitting.records import Settings
 from glmm_jax.inference import many_tests
 from glmm_jax.inference.columns import ResponseColumns
-from glmm_jax.inference.fit import Fit
 from glmm_jax.inference.notes import FitWarning
 from glmm_jax.inference.records import Record, by_parameter, record_of, tally
+from glmm_jax.inference.result import Fit
 
 
 class ManyFits:

@@ -11,7 +11,7 @@ from glmm_jax.inference.responses import Responses, generator
 if TYPE_CHECKING:
     import pandas as pd
 
-    from glmm_jax.inference.fit import Fit
+    from glmm_jax.inference.result import Fit
 
 _MAX_POINTS = 5000
 _MAX_LABELS = 60

@@ -19,8 +19,9 @@ from glmm_jax.engine.program import Traced
 from glmm_jax.engine.rules import Importance, Quadrature
 from glmm_jax.engine.status import has_value, name_subjects
 from glmm_jax.engine.tracing import trace
+from glmm_jax.inference.arguments import check_choice
 from glmm_jax.inference.intervals import normal_quantile
-from glmm_jax.inference.responses import check_choice, generator
+from glmm_jax.inference.responses import generator
 from glmm_jax.inference.sampler import as_key, random_key
 from glmm_jax.inference.user_rows import (
     at_rows,
@@ -37,7 +38,7 @@ from glmm_jax.inference.user_rows import (
 if TYPE_CHECKING:
     import pandas as pd
 
-    from glmm_jax.inference.fit import Fit
+    from glmm_jax.inference.result import Fit
 
 EFFECTS = ("conditional", "zero", "marginal")
 _STEP = 1e-3  # standard errors

@@ -25,7 +25,7 @@ from glmm_jax.inference.likelihood import climbing, highest, reopened
 from glmm_jax.inference.notes import FitWarning
 
 if TYPE_CHECKING:
-    from glmm_jax.inference.fit import Fit
+    from glmm_jax.inference.result import Fit
 
 _MAX_STEPS = 60
 _HIGHER = 0.01  # a rise in log likelihood that no tolerance of the fit explains

@@ -8,7 +8,7 @@ import numpy as np
 if TYPE_CHECKING:
     import pandas as pd
 
-    from glmm_jax.inference.fit import Fit
+    from glmm_jax.inference.result import Fit
 
 
 class Record(NamedTuple):

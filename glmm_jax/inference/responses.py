@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from glmm_jax.fitting.progress import track
+from glmm_jax.inference.arguments import check_choice, check_count
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -22,16 +23,6 @@ def generator(seed: Any) -> np.random.Generator:
     if seed is not None and (isinstance(seed, bool) or not isinstance(seed, int | np.integer) or seed < 0):
         raise ValueError(f"seed must be a whole number from 0, a NumPy Generator or None, not {seed!r}.")
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(0x676C6D6D,)))
-
-
-def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
-    if not isinstance(value, str | None) or value not in choices:
-        raise ValueError(f"{name} must be {', '.join(map(repr, choices[:-1]))} or {choices[-1]!r}, not {value!r}.")
-
-
-def check_count(name: str, value: Any, lowest: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < lowest:
-        raise ValueError(f"{name} must be a whole number from {lowest}, not {value!r}.")
 
 
 class Responses(ABC):

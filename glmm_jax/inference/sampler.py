@@ -27,7 +27,7 @@ from glmm_jax.inference.user_rows import (
 )
 
 if TYPE_CHECKING:
-    from glmm_jax.inference.fit import Fit
+    from glmm_jax.inference.result import Fit
 
 _BLOCK = 2**16  # responses in one call
 

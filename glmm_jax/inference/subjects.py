@@ -17,7 +17,7 @@ from glmm_jax.inference.likelihood import highest, reopened
 if TYPE_CHECKING:
     import pandas as pd
 
-    from glmm_jax.inference.fit import Fit
+    from glmm_jax.inference.result import Fit
 
 MIN_SUBJECTS = 5
 

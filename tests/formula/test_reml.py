@@ -7,11 +7,11 @@ import pytest
 from scipy import linalg, sparse
 
 from glmm_jax.families import get_family
-from glmm_jax.formula import elimination
 from glmm_jax.formula.design import build_design
 from glmm_jax.formula.model import build_data, start_params
 from glmm_jax.formula.outcome import read_outcome
 from glmm_jax.formula.reml import restriction
+from glmm_jax.formula.sparse_inverse import solve_once
 from glmm_jax.formula.start import start_submodels
 from glmm_jax.formula.submodels import build_submodels
 
@@ -69,6 +69,6 @@ def test_a_large_dense_block_is_factored_only_if_iterations_fail(linked, factori
     matrix, right = (z.T @ z + sparse.eye_array(1500)).tocsr(), rng.normal(size=(1500, 2))
     calls, cholesky = [], linalg.cholesky
     monkeypatch.setattr(linalg, "cholesky", lambda a: calls.append(1) or cholesky(a))
-    solved = elimination.solve_once(matrix, [(1000, 1), (500, 1)], 1, right)
+    solved = solve_once(matrix, [(1000, 1), (500, 1)], 1, right)
     np.testing.assert_allclose(matrix @ solved, right, atol=1e-9)
     assert len(calls) == factorisations

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 import glmm_jax as gj
-from glmm_jax.formula.elimination import Inverse
+from glmm_jax.formula.sparse_inverse import Inverse
 from tests.formula.frames import example
 
 

@@ -1,10 +1,9 @@
-"""A formula fit as a document, and `load`.
+"""A formula fit as a document, and back.
 
 The design is built again from the saved columns, by the parser and evaluator that `glmm` uses, which run no text. The
 file states its own working coordinates, so it does not depend on how a release whitens columns or picks a start.
 """
 
-import os
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -13,8 +12,6 @@ import jax
 import numpy as np
 
 from glmm_jax import families
-from glmm_jax.engine.data import GroupedData
-from glmm_jax.engine.model import Model
 from glmm_jax.engine.rules import Rule
 from glmm_jax.families import Family
 from glmm_jax.fitting.parameters import Parameters
@@ -29,11 +26,9 @@ from glmm_jax.formula.start import start_submodels
 from glmm_jax.formula.submodels import Effects, Submodel, build_submodels
 from glmm_jax.formula.terms import parse_formula
 from glmm_jax.formula.whitening import Basis
-from glmm_jax.inference import archive, saving
+from glmm_jax.inference import saving
 from glmm_jax.inference.archive import LoadError
 from glmm_jax.inference.encoding import NotData
-from glmm_jax.inference.fit import Fit
-from glmm_jax.inference.sampler import Sampler
 
 
 def formula_record(fit: FormulaFit) -> dict[str, Any]:
@@ -159,7 +154,7 @@ def _restored_submodel(record: dict[str, Any], role: str, fresh: Submodel, desig
     return replace(fresh, basis=basis, effects=tuple(effects), origin=record["origin"], unit=float(record["unit"]))
 
 
-def _restored_formula(
+def restored_formula(
     document: dict[str, Any], family: Family | None, functions: Functions | None, method: Rule | None
 ) -> FormulaFit:
     record, result = document["formula"], document["result"]
@@ -178,44 +173,3 @@ def _restored_formula(
     log_prior = restriction(submodels, data) if record["reml"] else None
     estimate = saving.restored_estimate(result, model, data, parameters, order, log_prior, method)
     return FormulaFit(model, data, estimate, design, outcome, submodels, bool(record["reml"]), bool(record["exact"]))
-
-
-def load(
-    path: str | os.PathLike[str],
-    model: Model | None = None,
-    *,
-    family: Family | None = None,
-    functions: Functions | None = None,
-    params: Any = None,
-    data: GroupedData | None = None,
-    constraints: Any = None,
-    log_prior: Callable[[Any], Any] | None = None,
-    method: Rule | None = None,
-    sampler: Sampler | None = None,
-) -> Fit:
-    """Read a fit that `Fit.save` wrote. Nothing in the file is run, so any code of yours is passed again.
-
-    The likelihood is computed once and checked against the file. A `LoadError` names any argument that is missing.
-
-    Args:
-        model, log_prior, sampler: those of a hand-written fit.
-        family, functions: those of a formula, if they are your own.
-        params, data, constraints, method: only if they hold classes or functions of your own.
-    """
-    document = archive.read(path)
-    try:
-        with jax.enable_x64(True):
-            fit: Fit
-            if "formula" in document:
-                if any(x is not None for x in (model, params, data, constraints, log_prior, sampler)):
-                    raise LoadError("This file holds a formula, which takes only family, functions and method.")
-                fit = _restored_formula(document, family, functions, method)
-            else:
-                fit = Fit(*saving.restored_model(document, model, params, data, constraints, log_prior, method))
-                fit.sampler = sampler
-            saving.check_estimates(fit, document["result"])
-    except LoadError:
-        raise
-    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
-        raise LoadError(f"The fit in {str(path)!r} cannot be rebuilt. {type(error).__name__}: {error}") from error
-    return fit
