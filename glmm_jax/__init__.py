@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from glmm_jax.inference.bootstrap import Bootstrap
     from glmm_jax.inference.many import ManyFits, fit_many
 
-# These need pandas and formulaic, which are slow to import.
+# These need pandas, which is slow to import.
 _ON_FIRST_USE = {
     "Bootstrap": "glmm_jax.inference.bootstrap",
     "FormulaFits": "glmm_jax.formula.many",

@@ -202,8 +202,8 @@ class _Reader(Evaluator):
                 variables[label] = (
                     self.variable(nodes[label]) if isinstance(value, dict) else self._finite(nodes[label], value)
                 )
-        matrix = fill_matrix(columns.spec, variables, len(self.table.index))
-        dropped = np.isin(columns.spec.column_names, columns.aliased)
+        matrix = fill_matrix(columns.layout, variables, len(self.table.index))
+        dropped = np.isin(columns.all_names, columns.aliased)
         return (matrix[:, ~dropped] if dropped.any() else matrix), matrix[:, dropped]
 
 

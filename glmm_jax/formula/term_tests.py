@@ -49,10 +49,8 @@ def anova(fit: "FormulaFit", sandwich: bool) -> pd.DataFrame:
 
 def _terms(columns: Columns) -> Iterator[tuple[str, list[str], list[str]]]:
     """Each term but the intercept, its columns, and those of the terms that contain it."""
-    variables = {
-        name: {factor.expr for factor in part.term.factors} for part in columns.spec.structure for name in part.columns
-    }
+    variables = {name: set(block.term) for block in columns.layout for name in block.names}
     for term in dict.fromkeys(columns.terms):
         own = [name for name, owner in zip(columns.names, columns.terms, strict=True) if owner == term]
-        if variables[own[0]] != {"1"}:
+        if variables[own[0]]:
             yield term, own, [name for name in columns.names if variables[name] > variables[own[0]]]

@@ -139,7 +139,7 @@ def joined(parts, operators):
 def test_columns_are_those_of_formulaic(intercept, terms):
     expected = formulaic.model_matrix(intercept + terms, sample())
     found = fixed(f"y ~ {intercept}{terms}")
-    assert found.spec.column_names == tuple(expected.columns)
+    assert found.all_names == list(expected.columns)
     np.testing.assert_allclose(found.matrix, expected[list(found.names)].to_numpy(float), atol=1e-14)
 
 
