@@ -20,6 +20,7 @@ from glmm_jax.engine.graph_layout import dense_sides, graph_blocks
 from glmm_jax.engine.integrand import Integrand, Parts
 from glmm_jax.engine.joint import JointIntegrand
 from glmm_jax.engine.model import Model
+from glmm_jax.engine.pure import around
 from glmm_jax.engine.status import IntegrationWarning
 from glmm_jax.engine.terms import Term, stage
 from glmm_jax.engine.tracing import MAX_UNROLLED, trace
@@ -54,7 +55,7 @@ class Problem:
 
 
 def bind(model: Model, params: Any, data: GroupedData, reusable: bool = False) -> Problem:
-    """Trace anew on every call, so that no closure's values go stale. Compiled code is found again by content.
+    """Trace all but `Pure` functions anew, so that no closure's values go stale. Compiled code is found by content.
 
     `reusable` asks for tiles whose shape does not depend on how many subjects there are.
     """
@@ -80,27 +81,33 @@ def bind(model: Model, params: Any, data: GroupedData, reusable: bool = False) -
     def table(subject: Any) -> dict[str, Any]:
         return {} if data.subjects is None else {"subject": subject}
 
-    def density(k: int, arrays: list[jax.Array], u: list[jax.Array], subject: Any) -> jax.Array:
-        function, name = model.log_density, "log_density"
-        if isinstance(function, dict) and order:
-            function, name = function[order.names[k]], f"log_density[{order.names[k]!r}]"
+    def density(k: int, function: Any, arrays: list[jax.Array], u: list[jax.Array], subject: Any) -> jax.Array:
         given = {"params": rebuild(arrays), "b": layouts[k].to_effects(flat(u)), **table(subject)}
+        name = f"log_density[{order.names[k]!r}]" if order else "log_density"
         total = call_scalar(function, name, given) + layouts[k].log_jacobian(flat(u))
         if model.subject_term is not None:
             total += call_scalar(model.subject_term, "subject_term", given)
         return total.astype(dtype)
 
-    def likelihood(arrays: list[jax.Array], u: list[list[jax.Array]], rest: Any) -> jax.Array:
+    def likelihood(function: Any, arrays: list[jax.Array], u: list[list[jax.Array]], rest: Any) -> jax.Array:
         rows = dict(zip(("rows", "mask"), rest[0], strict=True)) if model.whole_subjects else {"row": rest[0]}
         b = [layout.to_effects(flat(part)) for layout, part in zip(layouts, u, strict=True)]
         given = {"params": rebuild(arrays), "b": dict(zip(order.names, b, strict=True)) if order else b[0]}
-        return call_scalar(model.log_likelihood, "log_likelihood", given | rows | table(rest[1])).astype(dtype)
+        return call_scalar(function, "log_likelihood", given | rows | table(rest[1])).astype(dtype)
 
+    keys = tuple(layout.key for layout in layouts)
+    plain = all(keys) and model.subject_term is None and len(arrays) == len(jax.tree.leaves(params))
+    key = (jax.tree.structure(params), keys, order and order.names, model.whole_subjects) if plain else None
     subject, budget = entries(data.subjects), tiling.rows_per_tile()
-    priors = [stage(partial(density, k), arrays, part, subject, unroll_data=True) for k, part in enumerate(effects)]
+    densities: Any = model.log_density
+    priors = [
+        stage(around(function, partial(density, k), key and (key, k)), arrays, effects[k], subject, unroll_data=True)
+        for k, function in enumerate([densities[name] for name in order.names] if order else [densities])
+    ]
 
     def staged(rows: Any) -> tuple[Parts, Parts]:
-        parts = *priors, stage(likelihood, arrays, effects, (rows, subject), unroll_data=not model.whole_subjects)
+        function = around(model.log_likelihood, likelihood, key)
+        parts = *priors, stage(function, arrays, effects, (rows, subject), unroll_data=not model.whole_subjects)
         terms, inputs = Parts(*(term for term, _ in parts)), Parts(*(values for _, values in parts))
         _check_code(terms, inputs, dtype)
         return terms, inputs

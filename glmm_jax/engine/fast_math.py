@@ -14,6 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from glmm_jax.engine.backend import on_cpu
+
 _SQRT_HALF_BITS = int(np.float64(math.sqrt(0.5)).view(np.int64))
 _TWO_52_BITS = int(np.float64(2.0**52).view(np.int64))
 _LOG_2_HIGH, _LOG_2_LOW = 6.93147180369123816490e-01, 1.90821492927058770002e-10  # k times the first is exact
@@ -109,7 +111,7 @@ REPLACEMENTS: dict[str, Callable[[Any], jax.Array]] = {
 
 
 def applies(dtype: Any) -> bool:
-    return dtype == np.float64 and jax.default_backend() == "cpu"
+    return dtype == np.float64 and on_cpu()
 
 
 def log(x: jax.Array) -> jax.Array:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from glmm_jax.engine.backend import on_cpu
 from glmm_jax.engine.curvature import Dense, safe_pivot
 from glmm_jax.engine.derivatives import select
 
@@ -24,7 +25,7 @@ class Inverted(NamedTuple):
 def invert(matrices: jax.Array) -> Inverted:
     """Of the symmetric parts of `(lanes, side, side)` matrices."""
     dense = Dense(matrices.shape[-1])
-    if dense.size <= _MAX_SWEPT and jax.default_backend() == "cpu":
+    if dense.size <= _MAX_SWEPT and on_cpu():
         inverse, log_det, definite = _sweep(matrices)
     else:
         lower, log_det, definite = dense.cholesky(matrices)

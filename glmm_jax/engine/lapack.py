@@ -6,8 +6,7 @@ thread of that pool is waiting so, as happens readily on two cores, the process 
 
 import sys
 
-import jax
-
+from glmm_jax.engine.backend import on_cpu
 from glmm_jax.engine.terms import Term
 
 FACTORISATIONS = frozenset({"cholesky", "eig", "eigh", "geqrf", "householder_product", "lu", "qr", "svd"})
@@ -18,7 +17,7 @@ _INLINE_OPERATIONS = 200_000
 def max_batch(side: int, effects: int = 1) -> int:
     """How many matrices of this side one call may take, with the right-hand sides that derivatives add."""
     cost = 4 * side**2 * max(side, effects**2)
-    return max(_INLINE_OPERATIONS // cost, 1) if side and jax.default_backend() == "cpu" else sys.maxsize
+    return max(_INLINE_OPERATIONS // cost, 1) if side and on_cpu() else sys.maxsize
 
 
 def largest_side(term: Term) -> int:

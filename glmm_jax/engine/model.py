@@ -1,8 +1,8 @@
 """A mixed model as two log densities, and the flat unconstrained coordinates in which its effects are integrated."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import KW_ONLY, dataclass, field, replace
-from functools import cached_property, wraps
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from glmm_jax.engine.bijections import bijections_for, namespace, real
+from glmm_jax.engine.pure import Pure, around
 
 MAX_EFFECTS = 1000
 _FUNCTIONS = ("log_likelihood", "log_density", "subject_term")
@@ -97,11 +98,11 @@ class Model:
             whole_subjects=True,
         )
 
-    def reparameterised(self, to_params: Callable[[Any], Any]) -> "Model":
-        """The same model, with `to_params` applied to the parameters before its functions see them."""
+    def reparameterised(self, to_params: Callable[[Any], Any], key: Hashable | None = None) -> "Model":
+        """The same model, with `to_params` applied to the parameters first. `key` is as in `Pure`."""
 
         def compose(function: Callable[..., Any]) -> Any:
-            return wraps(function)(lambda params, *rest: function(to_params(params), *rest))
+            return around(function, lambda inner, params, *rest: inner(to_params(params), *rest), key)
 
         return replace(self, **{name: jax.tree.map(compose, getattr(self, name)) for name in _FUNCTIONS})
 
@@ -143,11 +144,20 @@ class Coordinates:
         # Zeros are the usual way to give a shape, but lie on the edge of `positive`: start from the middle.
         self.start = xp.where(xp.isfinite(start), start, 0.0)
 
+    @property
+    def key(self) -> Hashable | None:
+        """All that the map depends on, where it only reshapes."""
+        return (self._structure, *self._shapes) if all(b is real for b in self._bijections) else None
+
     def _parts(self, u: jax.Array) -> list[jax.Array]:
         ends = np.cumsum([np.prod(shape, dtype=int) for shape in self._free_shapes])
         return [part.reshape(shape) for part, shape in zip(jnp.split(u, ends[:-1]), self._free_shapes, strict=True)]
 
-    def to_effects(self, u: jax.Array) -> Any:
+    @property
+    def to_effects(self) -> Callable[[jax.Array], Any]:
+        return Pure(self.key, lambda _, u: self._to_effects(u)) if self.key else self._to_effects
+
+    def _to_effects(self, u: jax.Array) -> Any:
         leaves = [b.forward(part) for b, part in zip(self._bijections, self._parts(u), strict=True)]
         return jax.tree.unflatten(self._structure, leaves)
 

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
+from glmm_jax.engine.backend import on_cpu
 from glmm_jax.engine.curvature import Vector
 from glmm_jax.engine.derivatives import lanewise, moving_positions, picked, replacing, zero_tangent
 from glmm_jax.engine.integrand import Parts
@@ -21,7 +22,7 @@ from glmm_jax.engine.log_weights import safe_shift
 from glmm_jax.engine.loops import opaque
 from glmm_jax.engine.points import REPLICATES, Draws, Grid, Points
 from glmm_jax.engine.status import Status
-from glmm_jax.engine.tiling import Tile, materialise, on_cpu, rows_per_tile
+from glmm_jax.engine.tiling import Tile, materialise, rows_per_tile
 
 SAVED = "glmm_jax_saved"  # marks what a checkpoint keeps rather than recomputes
 _TAIL_BINS = 1024

@@ -10,9 +10,10 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
+from glmm_jax.engine.backend import on_cpu
 from glmm_jax.engine.derivatives import is_float
 from glmm_jax.engine.program import Node, Program, Step, Values
-from glmm_jax.engine.tiling import on_cpu, rows_per_tile
+from glmm_jax.engine.tiling import rows_per_tile
 
 _LONG = 60  # steps
 # Each of these is a long expression in itself. The first marks those of `fast_math`.

@@ -40,20 +40,22 @@ def stage(
     n_params, n_effects = len(params), len(jax.tree.leaves(effects))
     parameter_nodes = traced.arguments[:n_params]
     effect_nodes = traced.arguments[n_params : n_params + n_effects]
-    data_nodes = traced.arguments[n_params + n_effects :]
     # A captured tracer may be differentiated by the caller, so it counts as a parameter.
-    moving = [*parameter_nodes, *(n for n, value in traced.captured.items() if isinstance(value, jax.core.Tracer))]
-
-    outside, inner = traced.program.split(effect_nodes)
-    shared, per_row = outside.split(data_nodes)
-    from_parameters = traced.program.descendants(moving)
-    fixed, hoisted = per_row.split(from_parameters)
-    constant_nodes = tuple(node for node in fixed.inputs if node not in data_nodes)
-    constant = Program(shared.steps, constant_nodes, shared.types).pruned()
-    varying = tuple(node for node in shared.outputs if node in from_parameters and is_float(shared.types[node]))
+    moving = *parameter_nodes, *(n for n, value in traced.captured.items() if isinstance(value, jax.core.Tracer))
+    term = _cut(traced.program, moving, effect_nodes, traced.arguments[n_params + n_effects :])
     inputs = {**traced.captured, **dict(zip(parameter_nodes, params, strict=True))}
-    term = Term(shared, fixed, hoisted, inner, constant, varying, data_nodes, effect_nodes)
-    return term, {node: inputs[node] for node in shared.inputs}
+    return term, {node: inputs[node] for node in term.shared.inputs}
+
+
+@lru_cache(maxsize=128)
+def _cut(program: Program, moving: tuple[Node, ...], effects: tuple[Node, ...], data: tuple[Node, ...]) -> Term:
+    outside, inner = program.split(effects)
+    shared, per_row = outside.split(data)
+    from_parameters = program.descendants(moving)
+    fixed, hoisted = per_row.split(from_parameters)
+    constant = Program(shared.steps, tuple(node for node in fixed.inputs if node not in data), shared.types).pruned()
+    varying = tuple(node for node in shared.outputs if node in from_parameters and is_float(shared.types[node]))
+    return Term(shared, fixed, hoisted, inner, constant, varying, data, effects)
 
 
 @lru_cache(maxsize=64)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from glmm_jax.engine.backend import on_cpu
 from glmm_jax.engine.bijections import namespace
 from glmm_jax.engine.data import GroupedData, SizeClasses, take
 
@@ -19,10 +20,6 @@ _STRIP_WIDTHS = (1, 2, 4, 8, 16, 32)
 _STRIP_OVERHEAD = 2  # the cost of gathering to a strip and summing from it, in rows
 _ROOMY = 8191  # rows
 _MAX_UNSPLIT = 32  # XLA sums longer axes in a slower way
-
-
-def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
 
 
 def rows_per_tile() -> int:

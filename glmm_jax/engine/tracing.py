@@ -13,9 +13,11 @@ from jax import lax
 from jax.extend import core
 
 from glmm_jax.engine import fast_math, unrolling
+from glmm_jax.engine.backend import on_cpu
 from glmm_jax.engine.derivatives import perturbed
 from glmm_jax.engine.fingerprint import array_key, equation_key, primitive_names
 from glmm_jax.engine.program import Node, Operation, Program, Step, Traced, Values
+from glmm_jax.engine.pure import Pure
 
 MAX_UNROLLED = 6
 _POLES = {"xlogy": 0, "xlog1py": -1}
@@ -32,6 +34,12 @@ Value = Node | np.ndarray
 
 def trace(function: Callable[..., Any], *examples: Any, unroll: Collection[int] = ()) -> Traced:
     """Trace `function` on the shapes of `examples`, unrolling what depends on the arguments at positions `unroll`."""
+    if isinstance(function, Pure):
+        leaves, structure = jax.tree.flatten((examples, function.constants))
+        types, modes = tuple(_type(x.shape, x.dtype) for x in leaves), (on_cpu(), jax.enable_x64.value)
+        kept, n = _kept(function, structure, types, tuple(unroll), modes), len(jax.tree.leaves(examples))
+        given = {node: x for node, x in zip(kept.arguments[n:], leaves[n:], strict=True) if node in kept.program.inputs}
+        return replace(kept, arguments=kept.arguments[:n], captured=kept.captured | given)
     # A new lambda, because JAX caches traces by function and would keep a closure's old values.
     with jax.disable_jit(False):
         closed, shapes = jax.make_jaxpr(lambda *arguments: function(*arguments), return_shape=True)(*examples)
@@ -43,6 +51,13 @@ def trace(function: Callable[..., Any], *examples: Any, unroll: Collection[int] 
     program = Program(tuple(builder.steps), outputs, tuple(builder.types)).pruned()
     captured = {node: value for node, value in builder.captured.items() if node in program.inputs}
     return Traced(program, arguments, jax.tree.structure(shapes), captured)
+
+
+@lru_cache(maxsize=128)
+def _kept(pure: Pure, structure: Any, types: tuple[Any, ...], unroll: tuple[int, ...], modes: Hashable) -> Traced:
+    """With the constants as a last argument. JAX's `modes` bear on a trace too."""
+    examples, constants = jax.tree.unflatten(structure, types)
+    return trace(lambda *given: pure.function(given[-1], *given[:-1]), *examples, constants, unroll=unroll)
 
 
 def _with_fast_math(operation: Operation, equation: core.JaxprEqn) -> Operation:

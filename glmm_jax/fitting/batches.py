@@ -9,13 +9,13 @@ import jax
 import numpy as np
 
 from glmm_jax.engine import tiling
+from glmm_jax.engine.backend import on_cpu
 from glmm_jax.engine.bijections import namespace
 from glmm_jax.engine.binding import Piece
 from glmm_jax.engine.data import take
 from glmm_jax.engine.factors import Order
 from glmm_jax.engine.shards import Part
 from glmm_jax.engine.status import has_value
-from glmm_jax.engine.tiling import on_cpu
 from glmm_jax.fitting.batch_kernel import Batch, Outcome, precompute
 
 _NUMBERS_PER_BATCH, _MAX_TILES = 2**19, 64  # enough that dispatch, which holds Python's lock, is a small part of a call

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from glmm_jax.engine.backend import on_cpu
 from glmm_jax.engine.binding import Piece, bind
 from glmm_jax.engine.data import GroupedData
 from glmm_jax.engine.mode_search import Effort
@@ -18,7 +19,6 @@ from glmm_jax.engine.precision import full_products
 from glmm_jax.engine.processes import from_each_process
 from glmm_jax.engine.rules import Rule, count_points, points_for
 from glmm_jax.engine.shards import outline, parts
-from glmm_jax.engine.tiling import on_cpu
 from glmm_jax.fitting import batches
 from glmm_jax.fitting.batch_kernel import Outcome, evaluate_batch
 from glmm_jax.fitting.batches import Work, send
@@ -46,7 +46,7 @@ class Objective:
         snug: bool = False,
     ) -> None:
         """`snug` tiles waste no work on padding, but their compiled code serves no other data."""
-        self.model, self.data, self.evaluations = model.reparameterised(parameters.to_params), data, 0
+        self.model, self.data, self.evaluations = model.reparameterised(parameters.to_params, parameters.key), data, 0
         self.on_evaluation: Callable[[Point], None] = lambda point: None
         theta = parameters.start.astype(data.dtype)
         with full_products(data.dtype):

@@ -1,6 +1,6 @@
 """Between the user's pytree of parameters and the flat unconstrained vector θ that is optimised."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from copy import copy
 from dataclasses import dataclass, fields, is_dataclass
 from functools import partial
@@ -107,6 +107,14 @@ class Parameters:
             value = leaf.value(theta)
             leaves[leaf.place] = np.array(value)[()] if isinstance(theta, np.ndarray) else value
         return self._structure.unflatten(leaves)
+
+    @property
+    def key(self) -> Hashable | None:
+        """All that `to_params` depends on, where it only reshapes."""
+        plain = [leaf.start.shape for leaf in self._estimated if leaf.bijection is real and leaf.free.all()]
+        empty = [np.shape(leaf) for leaf in self._leaves if isinstance(leaf, np.ndarray) and not leaf.size]
+        whole = len(plain) + len(empty) == len(self._leaves)
+        return (self._structure, *map(np.shape, self._leaves)) if whole else None
 
     @property
     def places(self) -> Any:

@@ -10,13 +10,13 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import scipy
 
 from glmm_jax.engine.data import GroupedData
 from glmm_jax.engine.grouping import group
 from glmm_jax.engine.model import Model
+from glmm_jax.engine.pure import Pure
 from glmm_jax.engine.tracing import MAX_UNROLLED
 from glmm_jax.families import Family, get_family
 from glmm_jax.fitting.records import Estimate
@@ -175,10 +175,13 @@ def _problem(
     mean = submodels["mean"]
     effects = tuple(replace(e, basis=replace(e.basis, constant=False)) for e in mean.effects)
     mean = replace(mean, basis=replace(mean.basis, constant=False), effects=effects, origin=0 * mean.origin)
-    plain, added = build_model(get_family("gaussian"), submodels | {"mean": mean}), np.array([constant])
-    model = replace(
-        plain, log_likelihood=lambda params, u, row: plain.log_likelihood(params, u, row) + jnp.asarray(added)[0]
-    )
+    model = build_model(get_family("gaussian"), submodels | {"mean": mean})
+    plain: Any = model.log_likelihood
+
+    def shifted(constants: Any, *arguments: Any) -> Any:
+        return plain.function(constants[0], *arguments) + constants[1]
+
+    model = replace(model, log_likelihood=Pure((plain.key, "shifted"), shifted, (plain.constants, np.array(constant))))
     *z, x = np.split(table[:, :-2], np.cumsum([e.basis.size for e in effects]), axis=1)
     columns = {f"z{k}": part for k, part in enumerate(z)} | ({"x": x} if x.size else {})
     rows = {"y": table[:, -2], "frequency": table[:, -1], "mean": columns, "dispersion": {}}

@@ -1,11 +1,12 @@
 """The ordinary engine model and grouped data that a formula stands for.
 
 The parameters hold a θ for each submodel's role, a list of θ's under `random` for each role, and `shape`. Numbers
-from the data enter the functions as arrays, so that one compiled program serves any data of the same form.
+from the data enter the functions as arrays, so that one trace and one program serve any data of the same form.
 """
 
 import math
 from collections import Counter
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -15,15 +16,17 @@ from glmm_jax.engine.data import GroupedData
 from glmm_jax.engine.factors import components
 from glmm_jax.engine.grouping import group
 from glmm_jax.engine.model import Model
+from glmm_jax.engine.pure import Pure
 from glmm_jax.engine.tracing import MAX_UNROLLED
 from glmm_jax.families import Family, Inputs
 from glmm_jax.formula.design import Design
-from glmm_jax.formula.outcome import Outcome
+from glmm_jax.formula.outcome import Outcome, base_name
 from glmm_jax.formula.submodels import Effects, Submodel
 from glmm_jax.formula.whitening import Basis
 
 _START_SD = 0.7
 _PSEUDO_SUBJECT_ROWS = 16
+_STANDARD_NORMAL = Pure("normal", lambda _, params, u: -0.5 * (u**2).sum() - 0.5 * len(u) * math.log(2 * math.pi))
 
 
 def effect_spans(submodels: dict[str, Submodel]) -> dict[tuple[str, int], slice]:
@@ -73,12 +76,12 @@ def build_model(family: Family, submodels: dict[str, Submodel]) -> Model:
     factors, several = {(role, k): submodels[role].effects[k].term.group for role, k in spans}, len(sizes) > 1
     # The functions hold on to no rows.
     layout = {
-        role: (s.origin, np.array([s.unit]), s.basis.constant, [(e.structure, e.basis.constant) for e in s.effects])
+        role: (s.basis.constant, tuple((e.structure, e.basis.constant) for e in s.effects))
         for role, s in submodels.items()
     }
 
-    def predictor(role: str, params: Any, effects: Any, row: Any) -> Any:
-        (origin, unit, constant, terms), columns = layout[role], row[role]
+    def predictor(role: str, origin: Any, unit: Any, params: Any, effects: Any, row: Any) -> Any:
+        (constant, terms), columns = layout[role], row[role]
         beta = origin + unit * params[role]
         parts = [beta[0]] if constant else []
         if "x" in columns:
@@ -96,8 +99,8 @@ def build_model(family: Family, submodels: dict[str, Submodel]) -> Model:
                 parts += [loading * u[j] for j, loading in enumerate(loadings, span.start)]
         return sum(parts[1:], parts[0]) if parts else 0.0
 
-    def log_likelihood(params: Any, u: Any, row: Any) -> Any:
-        eta = {role: predictor(role, params, u, row) for role in layout}
+    def of_row(scales: Any, params: Any, u: Any, row: Any) -> Any:
+        eta = {role: predictor(role, *scales[role], params, u, row) for role in layout}
         inputs = Inputs(
             eta["mean"],
             eta.get("dispersion", 0.0),
@@ -109,15 +112,16 @@ def build_model(family: Family, submodels: dict[str, Submodel]) -> Model:
         value = family.log_density(row["y"], inputs)
         return row["frequency"] * value if "frequency" in row else value
 
-    def log_density(params: Any, u: Any) -> Any:
-        return -0.5 * (u**2).sum() - 0.5 * len(u) * math.log(2 * math.pi)
+    scales = {role: (s.origin, np.array([s.unit])) for role, s in submodels.items()}
+    pure = Pure((family, *layout.items(), *factors.items()), of_row, scales)
+    log_likelihood = pure if base_name(family) else partial(of_row, scales)  # a user's family may change
 
     concave = not sizes or (family.log_concave and _effects_in_mean_only(submodels))
     if several:
         start = {name: np.zeros(size) for name, size in sizes.items()}
-        return Model(log_likelihood, dict.fromkeys(sizes, log_density), start, concave=concave)
+        return Model(log_likelihood, dict.fromkeys(sizes, _STANDARD_NORMAL), start, concave=concave)
     # With no random term, one effect that nothing uses integrates to one.
-    return Model(log_likelihood, log_density, np.zeros(sum(sizes.values()) or 1), concave=concave)
+    return Model(log_likelihood, _STANDARD_NORMAL, np.zeros(sum(sizes.values()) or 1), concave=concave)
 
 
 def build_data(design: Design, outcome: Outcome, submodels: dict[str, Submodel]) -> GroupedData:

@@ -45,6 +45,21 @@ def with_zeros(family: Family, zero_inflation: str | None, hurdle: bool) -> Fami
     return family if zero_inflation is None else families.zero_inflated(family)
 
 
+def wrapped_as(base: Family, name: str) -> Family:
+    family = with_zeros(base, "~ 1" if "zero_inflated_" in name else None, "hurdle_" in name)
+    return families.censored(family) if name.startswith("censored_") and not family.censored else family
+
+
+def base_name(family: Family) -> str | None:
+    """The built-in family of which this is a wrapping; None for a user's own."""
+    stem = family.name.removeprefix("censored_").removeprefix("zero_inflated_").removeprefix("hurdle_")
+    for name in (stem, f"truncated_{stem}"):
+        known = family.link.name in families.FAMILY_LINKS.get(name, ())
+        if known and wrapped_as(families.get_family(name, family.link.name), family.name) == family:
+            return name
+    return None
+
+
 def read_outcome(design: Design, family: Family) -> Outcome:
     _check_options(design, family)
     response = design.response

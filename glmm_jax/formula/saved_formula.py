@@ -19,7 +19,7 @@ from glmm_jax.formula import saved_columns
 from glmm_jax.formula.design import Design, build_design
 from glmm_jax.formula.evaluation import Functions
 from glmm_jax.formula.model import build_data, build_model, start_params
-from glmm_jax.formula.outcome import Outcome, read_outcome, with_zeros
+from glmm_jax.formula.outcome import Outcome, base_name, read_outcome, wrapped_as
 from glmm_jax.formula.reml import restriction
 from glmm_jax.formula.result import FormulaFit
 from glmm_jax.formula.start import start_submodels
@@ -42,7 +42,7 @@ def formula_record(fit: FormulaFit) -> dict[str, Any]:
 
     return {
         "formulas": {role: predictor.formula for role, predictor in design.predictors.items()},
-        "family": {"name": fit.family.name, "link": fit.family.link.name, "base": _base_name(fit.family)},
+        "family": {"name": fit.family.name, "link": fit.family.link.name, "base": base_name(fit.family)},
         "reml": fit.reml,
         "exact": fit.exact,
         "weights": design.weight_names,
@@ -86,21 +86,6 @@ def _functions_called(design: Design) -> list[str]:
     return sorted({part.value for node in nodes for part in node.walk() if part.kind == "call"} & set(design.functions))
 
 
-def _wrapped(base: Family, name: str) -> Family:
-    family = with_zeros(base, "~ 1" if "zero_inflated_" in name else None, "hurdle_" in name)
-    return families.censored(family) if name.startswith("censored_") and not family.censored else family
-
-
-def _base_name(family: Family) -> str | None:
-    """The built-in family of which this is a wrapping; None for a user's own."""
-    stem = family.name.removeprefix("censored_").removeprefix("zero_inflated_").removeprefix("hurdle_")
-    for name in (stem, f"truncated_{stem}"):
-        known = family.link.name in families.FAMILY_LINKS.get(name, ())
-        if known and _wrapped(families.get_family(name, family.link.name), family.name) == family:
-            return name
-    return None
-
-
 def _restored_design(record: dict[str, Any], functions: Functions | None) -> Design:
     for name in record["functions"]:
         saving.needed((functions or {}).get(name), "functions", f"your function {name!r} in a formula")
@@ -129,7 +114,7 @@ def _restored_outcome(record: dict[str, Any], design: Design, family: Family | N
     if record["base"] is not None:
         family = families.get_family(record["base"], link)
     base = families.get_family(saving.needed(family, "family", f"a family or link of your own, {name!r}"))
-    outcome = read_outcome(design, _wrapped(base, name))
+    outcome = read_outcome(design, wrapped_as(base, name))
     if (outcome.family.name, outcome.family.link.name) != (name, link):
         raise LoadError(f"The fit's family was {name} with the {link} link, which is not the one that was passed.")
     return outcome
