@@ -11,7 +11,7 @@ from glmm_jax.engine.factors import Factors, coarsest_factor
 from glmm_jax.engine.labels import LabelTable, seeds
 from glmm_jax.engine.stores import SizeClasses, Split, Store
 
-Array = jax.Array | np.ndarray  # NumPy only while data are being built or cut on the host
+Array = jax.Array | np.ndarray  # NumPy where data are built or cut on the host
 
 
 class _Rows:

@@ -51,8 +51,20 @@ def group(
     return split_among(devices, lambda: _on_host(rows, by, subjects, weights, dtype, stream, local))
 
 
+def group_on_host(rows: Any, by: Any, weights: Any = None) -> GroupedData:
+    """`group` for rows that nobody will change and that a fit will cut into tiles: no copy, and no transfer."""
+    return _on_host(rows, by, None, weights, np.float64, None, [None], copy=False)
+
+
 def _on_host(
-    rows: Any, by: Any, subjects: Any, weights: Any, dtype: Any, stream: bool | None, devices: list[Any]
+    rows: Any,
+    by: Any,
+    subjects: Any,
+    weights: Any,
+    dtype: Any,
+    stream: bool | None,
+    devices: list[Any],
+    copy: bool = True,
 ) -> GroupedData:
     if not isinstance(stream, bool | np.bool_ | None):
         raise TypeError(f"stream must be True, False or None, not {stream!r}.")
@@ -77,7 +89,7 @@ def _on_host(
     if stream:
         rows = Store.of(jax.tree.map(lambda x: x if is_mapped(x) else x.copy(), rows), order, None, True, dtype)
     else:  # a copy, for the device may share memory with its input, which the caller can still change
-        rows = jax.tree.map(lambda x: x.astype(working_type(x.dtype, dtype), copy=order is None), rows)
+        rows = jax.tree.map(lambda x: x.astype(working_type(x.dtype, dtype), copy=copy and order is None), rows)
         rows = rows if order is None else take(rows, order)
     positions = np.arange(len(codes), dtype=np.int32) if order is None else order
     counts = np.bincount(codes, minlength=len(labels)).astype(np.int32)

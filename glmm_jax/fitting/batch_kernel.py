@@ -20,7 +20,8 @@ from glmm_jax.engine.program import Values
 from glmm_jax.engine.tiling import Tile
 
 THETA = 0  # the node of θ: the first argument of each traced function
-_WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}  # where the processor has them
+# Wide vectors where the processor has them, and fewer copies of the loops' states.
+_OPTIONS = {"xla_cpu_prefer_vector_width": 512, "xla_cpu_copy_insertion_use_region_analysis": True}
 
 
 class Batch(NamedTuple):
@@ -51,7 +52,7 @@ def precompute(integrand: Integrand, inputs: Parts, tiles: Tile, rows: Any, subj
     return jax.vmap(partial(integrand.fixed, inputs))(tiles, rows, subjects)
 
 
-@partial(jax.jit, static_argnums=(0, 1), compiler_options=_WIDE_VECTORS)
+@partial(jax.jit, static_argnums=(0, 1), compiler_options=_OPTIONS)
 def evaluate_batch(
     integrand: Integrand,
     with_scores: bool,

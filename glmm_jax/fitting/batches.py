@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import jax
@@ -28,10 +28,15 @@ class Work(NamedTuple):
     piece: Piece
     device: Any  # None for the default one
     load: Callable[[], Batch]
-    n_tiles: int  # of tiles; the rest are padding
+    n_tiles: int  # the rest repeat them
     subjects: np.ndarray  # each slot's position in the data; -1 for padding
     weights: np.ndarray
     places: Any  # where each mode stands among all; -1 for padding
+
+    @property
+    def copies(self) -> int:
+        """Of its tiles, each of which can take another θ."""
+        return len(self.weights) // self.n_tiles
 
 
 def send(tree: Any, device: Any) -> Any:
@@ -60,11 +65,12 @@ def prepare(order: Order | None, piece: Piece, part: Part, numbers: np.ndarray, 
     def load(tiles: tiling.Tile, rows: np.ndarray) -> Batch:
         given = send((tiles, data.read(rows), take(data.subjects, tiles.subject)), device)
         fixed = precompute(piece.integrand, piece.inputs, *given)
-        return jax.device_put(Batch(np.int32(len(numbers)), given[0], fixed, weights), device)
+        return jax.device_put(Batch(np.int32(len(numbers)), given[0], fixed, of_all), device)
 
     tiles, rows = cut()
     live = tiles.live & (np.arange(size) < len(numbers))[:, None]
-    subjects, weights = np.where(live, part.members[tiles.subject], -1), np.where(live, data.weights[tiles.subject], 0)
+    of_all = np.where(tiles.live, data.weights[tiles.subject], 0)
+    subjects, weights = np.where(live, part.members[tiles.subject], -1), np.where(live, of_all, 0)
     places = subjects
     if order is not None:
         places = jax.tree.map(lambda at: np.where(live[:, :1], at, -1), tiling.mode_places(tiles, order.names))
@@ -72,32 +78,43 @@ def prepare(order: Order | None, piece: Piece, part: Part, numbers: np.ndarray, 
     return Work(piece, device, lambda: kept or load(*cut()), len(numbers), subjects, weights, places)
 
 
-def totals(out: Outcome, work: Work, batch: Batch) -> Any:
-    """The weighted log likelihood, then its gradient. An accelerator keeps them, so that nothing waits for it here."""
+def repeated(modes: Any, work: Work) -> Any:
+    """The modes of a batch's tiles, for each copy of them too."""
+    if work.copies == 1:
+        return modes
+    return take(jax.tree.map(np.asarray, modes), np.arange(len(work.weights)) % work.n_tiles)
+
+
+def totals(out: Outcome, work: Work, batch: Batch, copies: int) -> Any:
+    """For each copy, the weighted log likelihood and then its gradient.
+
+    An accelerator keeps them, so that nothing waits for it here.
+    """
     numbers = out.log_likelihood, out.status, out.derivative
     if not on_cpu():
         return _totals_on_device(*numbers, batch.weights)
     with np.errstate(all="ignore"):
-        return _totals(*_real_tiles(work, *numbers, work.weights))
+        return _totals(*_first(copies * work.n_tiles, *numbers), work.weights[: work.n_tiles])
 
 
-def _real_tiles(work: Work, *arrays: Any) -> list[np.ndarray]:
-    return [np.asarray(x)[: work.n_tiles if x.ndim > 1 else None] for x in arrays]
+def _first(n_tiles: int, *arrays: Any) -> list[np.ndarray]:
+    return [np.asarray(x)[: n_tiles if x.ndim > 1 else None] for x in arrays]
 
 
 def _totals(values: Any, status: Any, derivative: Any, weights: Any) -> Any:
     """In double precision, whatever that of the terms."""
     xp = namespace(values)
-    values, derivative, weights = map(partial(xp.asarray, dtype=np.float64), (values, derivative, weights))
-    gradient = derivative if derivative.ndim == 1 else weights.ravel() @ derivative.reshape(weights.size, -1)
-    value = xp.where((has_value(status) | (weights == 0)).all(), (weights * values).sum(), -np.inf)
-    return xp.concatenate([value[None], gradient])
+    values, derivative, weights = (xp.asarray(x, np.float64) for x in (values, derivative, weights.ravel()))
+    values, usable = values.reshape(-1, len(weights)), has_value(status).reshape(-1, len(weights))
+    gradient = derivative[None] if derivative.ndim == 1 else weights @ derivative.reshape(*values.shape, -1)
+    value = xp.where((usable | (weights == 0)).all(1), (weights * values).sum(1), -np.inf)
+    return xp.concatenate([value[:, None], gradient], axis=1)
 
 
 def score_products(out: Outcome, work: Work) -> Any:
     """Σ weight · score scoreᵀ, computed where the scores are."""
     if on_cpu() or isinstance(out.derivative, np.ndarray):
-        return _products(*_real_tiles(work, out.derivative, work.weights))
+        return _products(*_first(work.n_tiles, out.derivative, work.weights))
     return _products_on_device(out.derivative, work.load().weights)
 
 

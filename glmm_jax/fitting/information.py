@@ -46,7 +46,9 @@ def measure(objective: Objective, point: Point, metric: DenseMetric, rough: bool
     fraction, effort = 0.1 if single else 1e-3 * len(sides), NEARBY if large else Effort()
     for _ in range(3):
         basis, flat = _basis(metric.information, units(point.theta))
-        changes = np.array([_gradient_changes(objective, point, s * fraction * basis.T, effort) / s for s in sides])
+        steps = np.concatenate([side * fraction * basis.T for side in sides])
+        moved = objective.gradients(point.theta + steps, point, effort).reshape(len(sides), *basis.shape)
+        changes = (moved - point.gradient) * np.array(sides)[:, None, None]
         known = np.isfinite(changes)
         curvature = -np.where(known, changes, 0).sum(0) / np.maximum(known.sum(0), 1) @ basis / fraction
         # The slope along a flat direction is mostly rounding, so its cross terms come from stepping along it.
@@ -72,11 +74,3 @@ def _basis(information: np.ndarray, size: np.ndarray) -> tuple[np.ndarray, np.nd
     basis[order] = np.linalg.qr(root[order].T).R.T
     excess = np.abs(basis / size[:, None]).max(axis=0, initial=0)
     return basis / np.maximum(excess, 1), excess > 1
-
-
-def _gradient_changes(objective: Objective, point: Point, steps: np.ndarray, effort: Effort) -> np.ndarray:
-    changes = np.full(steps.shape, np.nan)
-    for k, moved in enumerate(objective.many(list(point.theta + steps), point, effort=effort)):
-        if np.isfinite(moved.value):
-            changes[k] = moved.gradient - point.gradient
-    return changes

@@ -104,15 +104,25 @@ class Objective:
     def __call__(self, theta: np.ndarray, near: Point, rule: Rule | None = None) -> Point:
         return next(self.many([theta], near, rule))
 
-    def many(
-        self, thetas: Sequence[np.ndarray], near: Point, rule: Rule | None = None, effort: Effort = Effort()
-    ) -> Iterator[Point]:
+    def many(self, thetas: Sequence[np.ndarray], near: Point, rule: Rule | None = None) -> Iterator[Point]:
         """Several points: together on small data, so that every core has work, and one at a time on large."""
         starts, at_once = [out.mode for out in near._outcomes], max(8 * self._workers // len(self._work), 1)
         at_once = 1 if self.data.spans_processes else at_once  # their numbers of cores may differ
         for first in range(0, len(thetas), at_once):
             requests = [(theta, starts) for theta in thetas[first : first + at_once]]
-            yield from self._evaluate(requests, rule or near.rule, effort)
+            yield from self._points(requests, rule or near.rule, Effort())
+
+    def gradients(self, thetas: np.ndarray, near: Point, effort: Effort = Effort()) -> np.ndarray:
+        """A row for each row of `thetas`; NaN where it fails. Nothing else is kept, and on small data calls are few."""
+        room = min(work.copies for work in self._work) if self._with_scores else 1
+        size = max(min(room, -(-len(thetas) // usable_cores())), 1)
+        starts = [batches.repeated(out.mode, work) for out, work in zip(near._outcomes, self._work, strict=True)]
+        requests = [(thetas[first : first + size], starts) for first in range(0, len(thetas), size)]
+        found = np.full(thetas.shape, np.nan)
+        for k, total in enumerate(self._evaluate(requests, near.rule, effort, keep=False)[0] if requests else ()):
+            if np.isfinite((point := self._point(thetas[k], near.rule, total, [])).value):
+                found[k] = point.gradient
+        return found
 
     def from_modes(self, theta: np.ndarray, rule: Rule, modes: Sequence[Any], effort: Effort = Effort()) -> list[Point]:
         """One point for each set of starting modes, laid out like `Estimate.modes`.
@@ -128,30 +138,41 @@ class Objective:
                 modes = jax.tree.map(lambda x: np.full((1, len(x)), np.nan), self.problem.default_start)
             return [jax.tree.map(placed, work.places, modes) for work in self._work]
 
-        return self._evaluate([(theta, by_batch(start)) for start in modes], rule, effort)
+        return self._points([(theta, by_batch(start)) for start in modes], rule, effort)
 
-    def _evaluate(self, requests: list[tuple[np.ndarray, list[Any]]], rule: Rule, effort: Effort) -> list[Point]:
-        settings, n = self._settings_for(rule, effort), len(self._work)
-        thetas, outcomes = np.array([theta for theta, _ in requests]), list[Outcome]()
+    def _points(self, requests: list[tuple[np.ndarray, list[Any]]], rule: Rule, effort: Effort) -> list[Point]:
+        totals, outcomes = self._evaluate([(theta[None], starts) for theta, starts in requests], rule, effort)
+        n = len(self._work)
+        return [self._point(x, rule, totals[k], outcomes[k * n : (k + 1) * n]) for k, (x, _) in enumerate(requests)]
 
-        def run(job: tuple[Work, np.ndarray, Any]) -> tuple[Outcome, Any]:
-            work, theta, start = job
-            piece, batch, theta = work.piece, work.load(), theta.astype(self.data.dtype)
-            theta = np.tile(theta, (len(work.weights), 1)) if self._with_scores else theta
-            theta, start = send((theta, jax.tree.map(np.asarray, start) if on_cpu() else start), work.device)
-            out = evaluate_batch(
-                piece.integrand, self._with_scores, theta, piece.inputs, batch, start, *settings[work.device]
-            )
-            totals = batches.totals(out, work, batch)
+    def _evaluate(
+        self, requests: list[tuple[np.ndarray, list[Any]]], rule: Rule, effort: Effort, keep: bool = True
+    ) -> tuple[np.ndarray, list[Outcome]]:
+        """The totals for each θ, and each call's outcome. A request has rows of θ, and each batch's starting modes."""
+        settings, n, outcomes = self._settings_for(rule, effort), len(self._work), list[Outcome]()
+
+        def run(job: tuple[Work, np.ndarray, Any]) -> tuple[Any, Any]:
+            work, thetas, start = job
+            batch, thetas = work.load(), thetas.astype(self.data.dtype)
+            if len(thetas) > 1:
+                batch = batch._replace(count=np.int32(len(thetas) * work.n_tiles))
+            by_tile = np.arange(len(work.weights)) // work.n_tiles if self._with_scores else 0
+            start = jax.tree.map(np.asarray, start) if on_cpu() else start
+            theta, start = send((thetas.take(by_tile, 0, mode="clip"), start), work.device)
+            code, inputs = work.piece.integrand, work.piece.inputs
+            out = evaluate_batch(code, self._with_scores, theta, inputs, batch, start, *settings[work.device])
+            totals = batches.totals(out, work, batch, len(thetas))
             # Waiting for a streamed batch frees its memory before this thread loads the next.
-            return jax.device_get(out) if self.data.streamed else out, totals
+            out = jax.device_get(out) if self.data.streamed else out
+            return out if keep else None, totals
 
         def own_totals() -> tuple[str, np.ndarray, np.ndarray]:
-            jobs = [(w, theta, x) for theta, starts in requests for w, x in zip(self._work, starts, strict=True)]
+            jobs = [(w, thetas, x) for thetas, starts in requests for w, x in zip(self._work, starts, strict=True)]
             found, totals = zip(*self._map(jax.tree.structure(list(settings.values())), run, jobs), strict=True)
             outcomes.extend(found)
             with np.errstate(all="ignore"):
-                return str(rule), thetas, np.reshape([np.asarray(x) for x in totals], (len(requests), n, -1)).sum(1)
+                sums = [sum(map(np.asarray, totals[k : k + n])) for k in range(0, len(totals), n)]
+            return str(rule), np.concatenate([thetas for thetas, _ in requests]), np.concatenate(sums)
 
         # Every process adds the same numbers in the same order, and so takes the same decisions.
         rules, asked, totals = zip(*from_each_process(own_totals, self.data.spans_processes), strict=True)
@@ -162,8 +183,7 @@ class Objective:
                 "The processes are at different parameters or rules. Give each the same start and options."
             )
         with np.errstate(all="ignore"):
-            total = np.sum(totals, axis=0)
-        return [self._point(theta, rule, total[k], outcomes[k * n : (k + 1) * n]) for k, theta in enumerate(thetas)]
+            return np.sum(totals, axis=0), outcomes
 
     def _settings_for(self, rule: Rule, effort: Effort) -> dict[Any, Any]:
         """The last arguments of `evaluate_batch`, on each device."""

@@ -59,9 +59,7 @@ class _Memory:
     def __call__(self, theta: np.ndarray, near: _Point, rule: Rule | None = None) -> _Point:
         return self.many([theta], near, rule)[0]
 
-    def many(
-        self, thetas: Sequence[np.ndarray], near: _Point, rule: Rule | None = None, effort: Effort = Effort()
-    ) -> list[_Point]:
+    def many(self, thetas: Sequence[np.ndarray], near: _Point, rule: Rule | None = None) -> list[_Point]:
         try:
             return [self.answers[rule or near.rule, theta.tobytes()] for theta in thetas]
         except KeyError:

@@ -4,6 +4,7 @@ Its products here are tall and thin, and gain nothing from more. But once woken,
 a second, on the cores that the tiles need.
 """
 
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,7 +16,8 @@ _lock, _limit, _users = threading.Lock(), ExitStack(), 0
 
 
 @cache
-def _controller() -> ThreadpoolController:
+def _controller(with_scipy: bool) -> ThreadpoolController:
+    """It knows the libraries that were loaded when it was made, and SciPy brings its own."""
     return ThreadpoolController()
 
 
@@ -25,7 +27,7 @@ def one_blas_thread() -> Iterator[None]:
     global _users
     with _lock:
         if not _users:
-            _limit.enter_context(_controller().limit(limits=1, user_api="blas"))
+            _limit.enter_context(_controller("scipy.linalg" in sys.modules).limit(limits=1, user_api="blas"))
         _users += 1
     try:
         yield

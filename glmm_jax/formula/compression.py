@@ -1,12 +1,11 @@
 """A linear model's rows, rotated so that each group needs only as many as it has effects.
 
 The likelihood sees the rows through the cross products of [Z X y] alone. Eliminating a group's Z leaves q rows that
-carry its effects; what remains has none, and is pooled over many groups. Every row that results is again an
+carry its effects. What remains has none, and a few weighted rows have the same cross products. Every row is again an
 independent normal observation, so the same model fits them, and the scores still tell of the information.
 """
 
 from dataclasses import replace
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +13,7 @@ import numpy as np
 import scipy
 
 from glmm_jax.engine.data import GroupedData
-from glmm_jax.engine.grouping import group
+from glmm_jax.engine.grouping import group_on_host
 from glmm_jax.engine.model import Model
 from glmm_jax.engine.pure import Pure
 from glmm_jax.engine.tracing import MAX_UNROLLED
@@ -22,10 +21,10 @@ from glmm_jax.families import Family, get_family
 from glmm_jax.fitting.records import Estimate
 from glmm_jax.formula.model import build_model, is_linear
 from glmm_jax.formula.submodels import Submodel
+from glmm_jax.formula.whitening import Basis
 
 _MIN_ROWS = 10_000
 _MAX_COLUMNS = 100
-_POOLS = 128
 _ROUNDING = 1e-13  # of a column's sum of squares
 _MIN_RESIDUAL = 1e-5  # as a share of the response's sum of squares; less would be lost to cancellation
 
@@ -57,22 +56,22 @@ def compress(family: Family, submodels: dict[str, Submodel], data: GroupedData) 
     z, columns = _columns(family, mean, rows)
     own = _by_group(z, columns, bounds)
     counts = np.add.reduceat(rows["frequency"], bounds[:-1]) if "frequency" in rows else sizes
-    pooled = _pooled(own, columns, bounds, weights, counts)
-    if pooled is None:
+    present = _diagonal(own) > 0
+    spare, rest = float(weights @ (counts - present.sum(0))), _left_by(own, columns, sizes, weights)
+    if rest is None or spare <= 0:
         return None
 
-    # Rows of [Z X y frequency]. The pooled ones become subjects of q rows, whose effects nothing uses.
-    n, added = data.n_subjects, -(-len(pooled) // q)
-    by_subject = np.zeros((q + p + 2, n + added, q))
-    by_subject[:-1, :n], by_subject[-1, :n] = own.transpose(1, 2, 0), _diagonal(own).T > 0
-    table = by_subject.reshape(q + p + 2, -1)
-    table[q:, n * q :][:, : len(pooled)] = pooled.T
-    constant = _constant(family, rows, weights, bounds) / ((weights.sum() + added) * q)
-    variance = np.average(pooled[p :: p + 1, p] ** 2, weights=pooled[p :: p + 1, -1])
+    # Rows of [Z X y frequency]. Each stand-in is a subject of one row, whose effects nothing uses.
+    n, (stand_ins, shares) = data.n_subjects, _stand_ins(rest / np.sqrt(spare))
+    table = np.zeros((n + len(shares), q, q + p + 2))
+    table[:n, :, :-1], table[:n, :, -1] = own.transpose(2, 0, 1), present.T
+    table[n:, 0, q:-1], table[n:, 0, -1] = stand_ins, 1
+    all_weights, variance = np.append(weights, spare * shares), rest[-1, -1] ** 2 / spare
+    constant = _constant(family, rows, weights, bounds) / (all_weights.sum() * q)
     start = {"dispersion": 0.5 * np.log(variance) - dispersion.origin}
     if [e.structure.name for e in mean.effects] == ["us"] and n >= 10 * q:
         start["random"] = {"mean": [_factor_by_moments(own, variance, mean.unit)], "dispersion": []}
-    return Compressed(*_problem(submodels, table.T, np.append(weights, np.ones(added)), constant), start)
+    return Compressed(*_problem(submodels, table.reshape(-1, q + p + 2), all_weights, constant), start)
 
 
 def for_original(found: Estimate, data: GroupedData) -> Estimate:
@@ -83,52 +82,54 @@ def for_original(found: Estimate, data: GroupedData) -> Estimate:
     return replace(found, modes=found.modes[:n], status=found.status[:n], multimodal=found.multimodal[:n])
 
 
-def _columns(family: Family, mean: Submodel, rows: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
-    """Zᵀ, and X beside the residual from the start, whose smaller numbers cancel less; times the weights' roots."""
-    given, ones = rows["mean"], np.ones((1, len(rows["y"])))
-    terms = ((ones[: e.basis.constant], given.get(f"z{k}", ones[:0].T).T) for k, e in enumerate(mean.effects))
-    z, columns = np.concatenate([part for term in terms for part in term]), np.ones((mean.basis.size + 1, ones.size)).T
-    columns[:, int(mean.basis.constant) : -1] = given.get("x", 0.0)
-    columns[:, -1] = (np.log(rows["y"]) if family.name == "lognormal" else rows["y"]) - given.get("offset", 0.0)
-    columns[:, -1] = columns @ np.append(-mean.origin, 1)
-    for root in (np.sqrt(rows[kind]) for kind in ("frequency", "precision") if kind in rows):
-        z *= root
-        columns *= root[:, None]
+def _columns(family: Family, mean: Submodel, rows: dict[str, Any]) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """The blocks of Z, and those of X and the residual from the start, whose smaller numbers cancel less.
+
+    Each is times the weights' roots. Joining them would take as long as all that follows.
+    """
+    given, ones = rows["mean"], np.ones((len(rows["y"]), 1))
+
+    def blocks(name: str, basis: Basis) -> list[np.ndarray]:
+        return [ones] * basis.constant + ([given[name]] if name in given else [])
+
+    y = np.log(rows["y"]) if family.name == "lognormal" else rows["y"]
+    fitted = replace(mean.basis, columns=given.get("x", ones[:, :0])).times(mean.origin) + given.get("offset", 0.0)
+    z = [block for k, e in enumerate(mean.effects) for block in blocks(f"z{k}", e.basis)]
+    columns = [*blocks("x", mean.basis), (y - fitted)[:, None]]
+    for root in (np.sqrt(rows[kind])[:, None] for kind in ("frequency", "precision") if kind in rows):
+        z, columns = ([root * block for block in part] for part in (z, columns))
     return z, columns
 
 
-def _by_group(z: np.ndarray, columns: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+def _by_group(z: list[np.ndarray], columns: list[np.ndarray], bounds: np.ndarray) -> np.ndarray:
     """Each group's q rows of [Z X y], with groups on the last axis."""
-    layout = np.arange(len(columns), dtype=np.int32), bounds.astype(np.int32)
-    sums = [scipy.sparse.csr_array((column, *layout), (len(bounds) - 1, len(columns))) for column in z]
-    products = np.array([[matrix @ other for other in (*z, *columns.T)] for matrix in sums])
-    return _eliminate(products, _diagonal(products))
+    n_rows = len(z[0])
+    layout = np.arange(n_rows, dtype=np.int32), bounds.astype(np.int32)
+    sums = [scipy.sparse.csr_array((x, *layout), (len(bounds) - 1, n_rows)) for block in z for x in block.T]
+    products = np.empty((len(sums), sum(block.shape[1] for block in z + columns), len(bounds) - 1))
+    for row, matrix in zip(products, sums, strict=True):
+        np.concatenate([(matrix @ block).T for block in z + columns], out=row)
+    return _eliminate(products, _diagonal(products).copy())
 
 
-def _pooled(
-    own: np.ndarray, columns: np.ndarray, bounds: np.ndarray, weights: np.ndarray, counts: np.ndarray
-) -> np.ndarray | None:
-    """Rows of [X y frequency] for all that `own` leaves; None if that is too little to compute by subtraction."""
-    size, spare = columns.shape[1], weights * (counts - np.count_nonzero(_diagonal(own), axis=0))
-    so_far = np.append(0.0, np.cumsum(spare))
-    cuts = np.searchsorted(so_far, np.linspace(0, so_far[-1], int(min(_POOLS, len(columns) // (20 * size))) + 1))
-    edges = np.array([0, *cuts[1:][np.diff(so_far[cuts]) >= 4 * size][:-1], len(spare)])
+def _left_by(own: np.ndarray, columns: list[np.ndarray], sizes: np.ndarray, weights: np.ndarray) -> np.ndarray | None:
+    """The triangular factor of all of [X y] that `own` leaves; None if that is too little to find by subtraction."""
+    weighted = columns if (weights == 1).all() else [block * weights.repeat(sizes)[:, None] for block in columns]
+    totals = np.block([[a.T @ b for b in columns] for a in weighted])
+    explained = sum((row * weights) @ row.T for row in own[:, len(own) :])
+    factor = _eliminate((totals - explained)[..., None], np.diag(totals)[:, None])[..., 0]
+    return factor if factor[-1, -1] ** 2 > _MIN_RESIDUAL * totals[-1, -1] else None
 
-    def products(rows: np.ndarray, weights: np.ndarray | None, edges: np.ndarray) -> np.ndarray:
-        weighted = rows if weights is None else rows * weights[:, None]
-        return np.stack([weighted[a:b].T @ rows[a:b] for a, b in pairwise(edges)], axis=-1)
 
-    q, equal = len(own), (weights == 1).all()
-    totals = products(columns, None if equal else weights.repeat(np.diff(bounds)), bounds[edges])
-    explained = products(own[:, q:].transpose(2, 0, 1).reshape(-1, size), weights.repeat(q), q * edges)
-    factor = _eliminate(totals - explained, _diagonal(totals))
-    # A pool's last row stands for all its observations that have no predictors left.
-    frequency = (_diagonal(factor) > 0).astype(float)
-    frequency[-1] = np.diff(so_far[edges]) - frequency[:-1].sum(0)
-    if frequency[-1].min() < 1 or (factor[-1, -1] ** 2 <= _MIN_RESIDUAL * totals[-1, -1]).any():
-        return None
-    factor[-1, -1] /= np.sqrt(frequency[-1])
-    return np.dstack([factor.transpose(2, 0, 1), frequency.T]).reshape(-1, size + 1)
+def _stand_ins(factor: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Rows of [X y] whose mean cross products are those of `factor`, and each row's share.
+
+    Their residuals are the three Gauss-Hermite nodes, so that they have a normal's fourth moment too.
+    """
+    explained = factor[:-1] if len(factor) > 1 else 0 * factor
+    nodes, shares = np.sqrt(3) * np.array([-1.0, 0.0, 1.0]), np.array([1, 4, 1]) / (6 * len(explained))
+    rows = np.sqrt(len(explained)) * explained[:, None] + np.outer(nodes, factor[-1])
+    return rows.reshape(-1, len(factor)), np.tile(shares, len(explained))
 
 
 def _factor_by_moments(own: np.ndarray, variance: float, unit: float) -> np.ndarray:
@@ -147,12 +148,11 @@ def _diagonal(factor: np.ndarray) -> np.ndarray:
     return np.einsum("iig->ig", factor[:, : len(factor)])
 
 
-def _eliminate(products: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """The leading rows of Cholesky's upper factor from those of the cross products, with groups on the last axis.
+def _eliminate(factor: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Overwrite the leading rows of cross products, groups on the last axis, with those of Cholesky's upper factor.
 
     A row is zero where its pivot is mere rounding beside `sizes`.
     """
-    factor = products.copy()
     for k, row in enumerate(factor):
         regular = row[k] > _ROUNDING * sizes[k]
         row[:k] = 0
@@ -185,4 +185,4 @@ def _problem(
     *z, x = np.split(table[:, :-2], np.cumsum([e.basis.size for e in effects]), axis=1)
     columns = {f"z{k}": part for k, part in enumerate(z)} | ({"x": x} if x.size else {})
     rows = {"y": table[:, -2], "frequency": table[:, -1], "mean": columns, "dispersion": {}}
-    return model, group(rows, np.arange(len(table)) // (len(table) // len(weights)), weights=weights)
+    return model, group_on_host(rows, np.arange(len(weights)).repeat(len(table) // len(weights)), weights)

@@ -92,7 +92,7 @@ def build_design(
     table = read_table(frame, [*response.names(), *required])
     total = len(table.index)
     positions, notes = complete_rows(table, required, bounds)
-    table = table if len(positions) == total else table.take(positions)
+    table = table.copy() if len(positions) == total else table.take(positions)
 
     weights = {kind: read_weights(kind, name, Evaluator(table, {})) for kind, name in weight_names.items()}
     if weights and not (weighted := np.all([values > 0 for values in weights.values()], axis=0)).all():
@@ -128,7 +128,7 @@ def build_design(
         n_dropped=total - len(positions),
         notes=tuple(dict.fromkeys(notes + evaluator.notes)),
         states=evaluator.states,
-        table=table.copy(),
+        table=table,
         functions=functions,
         weight_names=weight_names,
     )

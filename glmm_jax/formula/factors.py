@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from glmm_jax.engine.labels import encode
 from glmm_jax.formula.errors import DataError, listing
 from glmm_jax.formula.frames import Table
 
@@ -42,6 +43,9 @@ def as_factor(column: pd.Series) -> Factor:
     if isinstance(column.dtype, pd.CategoricalDtype):
         codes, steps = pd.factorize(column.cat.codes.to_numpy(), sort=True)
         return Factor(codes, column.cat.categories[steps], bool(column.cat.ordered), steps=steps)
+    if isinstance(column.dtype, np.dtype) and column.dtype.kind in "iu" and column.is_monotonic_increasing:
+        numbers, codes = encode(column.to_numpy(), "")  # without hashing
+        return Factor(codes, pd.Index(numbers))
     codes, levels = pd.factorize(column, sort=True)
     if levels.dtype.kind in "iub":
         levels = pd.Index(levels.to_numpy())

@@ -14,7 +14,7 @@ import numpy as np
 
 from glmm_jax.engine.data import GroupedData
 from glmm_jax.engine.factors import components
-from glmm_jax.engine.grouping import group
+from glmm_jax.engine.grouping import group_on_host
 from glmm_jax.engine.model import Model
 from glmm_jax.engine.pure import Pure
 from glmm_jax.engine.tracing import MAX_UNROLLED
@@ -132,7 +132,7 @@ def build_data(design: Design, outcome: Outcome, submodels: dict[str, Submodel])
         rows["trials"] = outcome.trials
     if not design.groups:
         n_rows = len(outcome.y)
-        return group(rows, np.arange(n_rows) // (_PSEUDO_SUBJECT_ROWS if n_rows > 4096 else 1))
+        return group_on_host(rows, np.arange(n_rows) // (_PSEUDO_SUBJECT_ROWS if n_rows > 4096 else 1))
     by: Any = {name: factor.codes for name, factor in design.groups.items()}
     labels: Any = {name: factor.levels.to_numpy() for name, factor in design.groups.items()}
     if len(by) == 1:
@@ -143,7 +143,7 @@ def build_data(design: Design, outcome: Outcome, submodels: dict[str, Submodel])
         weights = np.empty(subject.max() + 1)
         weights[subject] = design.weights["group_weights"]
     # The codes are already in the order of the sorted labels, which are then only needed for messages.
-    return group(rows, by, weights=weights).relabelled(labels)
+    return group_on_host(rows, by, weights).relabelled(labels)
 
 
 def _columns(role: str, submodel: Submodel, family: Family) -> dict[str, np.ndarray]:
