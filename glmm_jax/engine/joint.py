@@ -42,7 +42,7 @@ class JointIntegrand(Integrand):
         u = materialise(tile, u)
         heights, slopes, blocks = map(list, zip(*self._densities(tile, values, algebra.by_factor(u)), strict=True))
 
-        effects = [gather(ancestry(tile, u[:depth]), graph.leaf)]
+        effects = [gather(_ancestry(tile, u[:depth]), graph.leaf)]
         if crossing := graph.crossing:
             effects.append(gather(materialise(tile, gather(u[depth].ravel(), crossing.position)), crossing.cell))
         term, chained = self.terms.likelihood, len(effects[0])
@@ -86,7 +86,7 @@ class JointIntegrand(Integrand):
             yield [jnp.where(nodes.level >= 0, real, padding) for real, padding in parts]
 
 
-def ancestry(tile: Tile, chain: Sequence[jax.Array]) -> jax.Array:
+def _ancestry(tile: Tile, chain: Sequence[jax.Array]) -> jax.Array:
     """For each node of the finest factor, its own entries and then its ancestors'."""
     stacked = chain[-1]
     for own, nodes in zip(chain[-2::-1], tile.graph.nodes[: len(chain) - 1][::-1], strict=True):

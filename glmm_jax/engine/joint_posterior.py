@@ -77,9 +77,8 @@ def under_rule(
 
         zeros = {name: jnp.zeros((len(x), len(nodes[name].slot)), x.dtype) for name, (x, _) in examples.items()}
         slopes, status = jax.grad(log_total, has_aux=True)(zeros)
-        return _blank(
-            integrand, tile, status, {name: jax.vmap(examples[name][1])(x.T) for name, x in slopes.items()}
-        ), status
+        averages = {name: jax.vmap(examples[name][1])(x.T) for name, x in slopes.items()}
+        return _blank(integrand, tile, status, averages), status
 
     return sweep(problem, data, start, finish)
 

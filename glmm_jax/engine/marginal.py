@@ -1,7 +1,7 @@
 """Marginal likelihoods: the traceable front door of the engine."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,22 +9,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import keystr
 
 from glmm_jax.engine.binding import Problem, bind, call_scalar, check_arguments
-from glmm_jax.engine.data import GroupedData, take
+from glmm_jax.engine.data import GroupedData
+from glmm_jax.engine.failures import describe_missing, is_concrete, report
 from glmm_jax.engine.grouping import group
 from glmm_jax.engine.kernel import integrate_peak
 from glmm_jax.engine.model import Model
 from glmm_jax.engine.points import Points
 from glmm_jax.engine.precision import full_products
-from glmm_jax.engine.processes import from_each_process
 from glmm_jax.engine.rules import Laplace, Rule, check_rule, points_for
-from glmm_jax.engine.shards import Part, outline, parts
-from glmm_jax.engine.status import IntegrationWarning, Status, describe, has_value, name_subjects
+from glmm_jax.engine.shards import outline
+from glmm_jax.engine.status import IntegrationWarning, Status
 from glmm_jax.engine.sweep import sweep, total
-
-_ROWS_AT_ONCE = 2**16
 
 
 @jax.tree_util.register_dataclass
@@ -140,52 +137,3 @@ def _integrate(problem: Problem, data: GroupedData, start: Any, points: Points |
 
 
 _total = jax.jit(total)
-
-
-def is_concrete(*trees: Any) -> bool:
-    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
-
-
-def report(status: jax.Array, data: GroupedData) -> None:
-    """Outside a trace, turn status codes into a warning that names the subjects."""
-    if is_concrete(status, data) and (codes := np.asarray(status)).any():
-        message = describe_missing(data, codes) or describe(codes, data.subject_labels)
-        warnings.warn(message, IntegrationWarning, stacklevel=3)
-
-
-def describe_missing(data: GroupedData, status: np.ndarray) -> str:
-    """Name the columns in which failed subjects hold NaN. Columns that a model ignores or handles may hold it."""
-    failed = ~has_value(status)
-    if not failed.any():
-        return ""
-    found = from_each_process(lambda: [x for part in parts(data) for x in _nan_holders(part)], data.spans_processes)
-    holders: dict[str, np.ndarray] = {}
-    for name, subjects in (x for own in found for x in own):
-        holders.setdefault(name, np.zeros_like(failed))[subjects] = True
-    lines, explained = [], np.zeros_like(failed)
-    for name, holds_nan in holders.items():
-        if holds_nan.any() and failed[holds_nan].all():
-            explained |= holds_nan
-            lines.append(f"{name} holds NaN for {name_subjects(data.subject_labels[holds_nan])}.")
-    if not lines:
-        return ""
-    lines.append("Drop or fill in the missing values, or handle them in the likelihood.")
-    return "\n".join([*lines, describe(np.where(explained, 0, status), data.subject_labels)]).rstrip()
-
-
-def _nan_holders(part: Part) -> Iterator[tuple[str, np.ndarray]]:
-    """Columns' names with subjects that hold NaN in them. Rows are read a few at a time, and a name may recur."""
-    data, real = part.data, part.members >= 0
-    starts, counts = np.asarray(data.starts)[real], np.asarray(data.counts)[real]
-    members, ends = part.members[real], np.cumsum(counts)
-    shifts = starts + counts - ends
-
-    def search(name: str, table: Any, subjects: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
-        for path, column in jax.tree.leaves_with_path(table):
-            yield name + keystr(path), np.unique(subjects[np.isnan(column).any(tuple(range(1, column.ndim)))])
-
-    for first in range(0, ends.max(initial=0), _ROWS_AT_ONCE):
-        rows = np.arange(first, min(first + _ROWS_AT_ONCE, ends[-1]))
-        owners = np.searchsorted(ends, rows, side="right")
-        yield from search("rows", data.read(rows + shifts[owners]), members[owners])
-    yield from search("subjects", take(data.subjects, np.flatnonzero(real)), members)

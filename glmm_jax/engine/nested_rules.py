@@ -93,17 +93,15 @@ class _Level:
         return prior, scatter(jnp.where(real, log_total, 0), children.link, n_nodes), severity
 
     def map_lanes(self, function: Callable[..., jax.Array], tile: Tile, per_node: Any, values: _Subtree) -> _Subtree:
-        modes, steps = (function(x, per_node) for x in values[2:4])
+        modes, steps = function(values.modes_above, per_node), function(values.steps_above, per_node)
         factors = []
         for k in reversed(range(self.k + 1)):
-            own, *geometry, tilt = values.factors[k]
-            tilt = tilt and Tilt(tilt.f, function(tilt.t, per_node))
-            geometry = jax.tree.map(lambda x, per_node=per_node: function(x, per_node), geometry)
-            factors.append(
-                _Factor(
-                    map_term_lanes(self.terms[k], function, per_node, own), geometry[0], geometry[1], geometry[2], tilt
-                )
-            )
+            own = values.factors[k]
+            tilt = own.tilt and Tilt(own.tilt.f, function(own.tilt.t, per_node))
+            geometry = own.mode, own.columns, own.prior_at_mode
+            mode, columns, prior = jax.tree.map(lambda x, per_node=per_node: function(x, per_node), geometry)
+            inputs = map_term_lanes(self.terms[k], function, per_node, own.values)
+            factors.append(_Factor(inputs, mode, columns, prior, tilt))
             per_node = gather(per_node, tile.graph.nodes[k - 1].link if k else tile.graph.leaf)
         likelihood = map_term_lanes(self.terms.likelihood, function, per_node, values.likelihood)
         return _Subtree(tuple(factors[::-1]), likelihood, modes, steps, values.shift)
@@ -114,6 +112,14 @@ def _reduce(terms: Parts, with_tail: bool, tile: Tile, points: Points, subtree: 
     if tile.graph.nodes[level.k].crowded is not None:
         subtree = subtree._replace(shift=_recentre(level, tile, points, lax.stop_gradient(subtree)))
     return reduce_points(level, with_tail, tile, points, prior, Frame(subtree, (), None))
+
+
+class _Secant(NamedTuple):
+    steps: Any
+    z: jax.Array
+    step: jax.Array  # the latest
+    slope: jax.Array  # where that step began
+    moving: jax.Array
 
 
 def _recentre(level: _Level, tile: Tile, points: Points, subtree: _Subtree) -> jax.Array:
@@ -127,17 +133,16 @@ def _recentre(level: _Level, tile: Tile, points: Points, subtree: _Subtree) -> j
         prior, likelihood, _ = level.at_point(tile, Frame(subtree, (), None), points, jnp.int32(-1), z)
         return (prior + likelihood).sum()
 
-    def advance(state: tuple[Any, ...]) -> tuple[Any, ...]:
-        count, z, last_step, last_slope, moving = state
-        slope = jax.grad(height)(z)
-        curvature = ((last_slope - slope) * last_step).sum(0) / (last_step**2).sum(0)
-        step = slope / jnp.where(count == 0, 1, jnp.clip(curvature, 0.25, 4))
-        step = jnp.where(moving & jnp.isfinite(step).all(0), step, 0)
-        return count + 1, z + step, step, slope, (step**2).sum(0) > 1e-4
+    def advance(last: _Secant) -> _Secant:
+        slope = jax.grad(height)(last.z)
+        curvature = ((last.slope - slope) * last.step).sum(0) / (last.step**2).sum(0)
+        step = slope / jnp.where(last.steps == 0, 1, jnp.clip(curvature, 0.25, 4))
+        step = jnp.where(last.moving & jnp.isfinite(step).all(0), step, 0)
+        return _Secant(last.steps + 1, last.z + step, step, slope, (step**2).sum(0) > 1e-4)
 
     zeros = jnp.zeros_like(subtree.factors[-1].mode)
-    start = 0, zeros, zeros, zeros, tile.graph.nodes[level.k].crowded & (points.count > 1)
-    return lax.while_loop(lambda state: state[4].any() & (state[0] < 20), advance, start)[1]
+    start = _Secant(0, zeros, zeros, zeros, tile.graph.nodes[level.k].crowded & (points.count > 1))
+    return lax.while_loop(lambda state: state.moving.any() & (state.steps < 20), advance, start).z
 
 
 def reduce_nested(
@@ -156,6 +161,5 @@ def reduce_nested(
         for (term, nodes, values, mode, columns), tilt in zip(parts, tilts, strict=True)
     )
     nothing = jnp.zeros((0, len(tile.live)), frame.centre[0].dtype)
-    return _reduce(
-        integrand.terms, with_tail, tile, points, _Subtree(factors, frame.values.likelihood, nothing, nothing)
-    )
+    whole = _Subtree(factors, frame.values.likelihood, nothing, nothing)
+    return _reduce(integrand.terms, with_tail, tile, points, whole)

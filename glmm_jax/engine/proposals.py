@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jax.tree_util import Partial
 
 from glmm_jax.engine import fast_math
@@ -152,18 +153,16 @@ def _quantile_series(df: float, size: int) -> tuple[np.ndarray, np.ndarray]:
     JAX has no beta or gamma quantiles, and iterating for them would cost more than h does. The polynomials' error
     shifts the log L of a normal h by under 3e-7 from 4 degrees of freedom up, and by under 1e-5 down to 1.
     """
-    from scipy import special
 
     def log_radius(tail: np.ndarray, score: np.ndarray) -> np.ndarray:
         half = size / 2
         if math.isinf(df):
-            return (
-                np.log(2 * np.where(score < 0, special.gammaincinv(half, tail), special.gammainccinv(half, tail))) / 2
-            )
-        lower, upper = special.betaincinv(half, df / 2, tail), special.betaincinv(df / 2, half, tail)
+            lower, upper = scipy.special.gammaincinv(half, tail), scipy.special.gammainccinv(half, tail)
+            return np.log(2 * np.where(score < 0, lower, upper)) / 2
+        lower, upper = scipy.special.betaincinv(half, df / 2, tail), scipy.special.betaincinv(df / 2, half, tail)
         return np.log(df * np.where(score < 0, lower / (1 - lower), (1 - upper) / upper)) / 2
 
-    return _series(log_radius, 27, False), _series(lambda tail, score: -special.ndtri(tail) / score, 15, True)
+    return _series(log_radius, 27, False), _series(lambda tail, score: -scipy.special.ndtri(tail) / score, 15, True)
 
 
 def _kernel(df: float, size: int, dtype: Any) -> Callable[[jax.Array], jax.Array]:

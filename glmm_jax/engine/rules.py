@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from glmm_jax.engine import sobol
+from glmm_jax.engine.arguments import check_choice, check_count
 from glmm_jax.engine.factors import Order
 from glmm_jax.engine.points import MAX_NODES, REPLICATES, Draws, Grid, Points, gauss_hermite, sinh_trapezoid
 from glmm_jax.engine.proposals import Mixture, Proposal, StudentT
@@ -15,11 +16,6 @@ from glmm_jax.engine.proposals import Mixture, Proposal, StudentT
 MAX_GRID = 2**20
 INNER_DRAWS = 16  # for each nested level, under each draw of its parent
 MAX_DRAWS = REPLICATES * 2**sobol.INDEX_BITS
-
-
-def _check_count(name: str, value: Any, lowest: int, highest: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or not lowest <= value <= highest:
-        raise ValueError(f"{name} must be a whole number from {lowest} to {highest:,}, not {value!r}.")
 
 
 @jax.tree_util.register_static
@@ -48,9 +44,8 @@ class Quadrature:
     grid: Literal["hermite", "sinh"] = "hermite"
 
     def __post_init__(self) -> None:
-        if self.grid not in ("hermite", "sinh"):
-            raise ValueError(f'grid must be "hermite" or "sinh", not {self.grid!r}.')
-        _check_count("nodes", self.nodes, 1 if self.grid == "hermite" else 3, MAX_NODES)
+        check_choice("grid", self.grid, ("hermite", "sinh"))
+        check_count("nodes", self.nodes, 1 if self.grid == "hermite" else 3, MAX_NODES)
 
     def prepare(self, size: int, dtype: np.dtype) -> Grid:
         count = int(self.nodes) ** size
@@ -89,9 +84,8 @@ class Importance:
     points: Literal["sobol", "independent"] = field(default="sobol", metadata={"static": True})
 
     def __post_init__(self) -> None:
-        _check_count("draws", self.draws, REPLICATES, MAX_DRAWS)
-        if self.points not in ("sobol", "independent"):
-            raise ValueError(f'points must be "sobol" or "independent", not {self.points!r}.')
+        check_count("draws", self.draws, REPLICATES, MAX_DRAWS)
+        check_choice("points", self.points, ("sobol", "independent"))
         if not isinstance(self.proposal, StudentT | Mixture | Proposal):
             raise TypeError(
                 f"proposal must be gj.StudentT(), gj.Gaussian(), gj.Mixture(...) or gj.Proposal(...), "

@@ -157,9 +157,8 @@ def _subtract_products(total: jax.Array, nodes: Nodes, edges: Edges, coupling: j
         places = _places(gather(edges.position, first), gather(edges.position, second), side)
         return add_at(total, places, sum_leading(a[:, :, None] * b[:, None])), None
 
-    return (lax.scan(by_panel, total, edges.panels) if edges.pairs is None else lax.scan(by_pairs, total, edges.pairs))[
-        0
-    ]
+    step, chunks = (by_panel, edges.panels) if edges.pairs is None else (by_pairs, edges.pairs)
+    return lax.scan(step, total, chunks)[0]
 
 
 def complement(graph: Graph, schur: Schur) -> jax.Array:

@@ -15,7 +15,6 @@ INDEX_BITS = 21
 @lru_cache(maxsize=16)
 def directions(dimensions: int, bits: int) -> np.ndarray:
     """Sobol's direction numbers for 2**bits points, as `(INDEX_BITS, dimensions)`, with the first digit lowest."""
-
     sequence = scipy.stats.qmc.Sobol(dimensions, scramble=False)
     table = np.zeros((INDEX_BITS, dimensions), np.uint32)
     for bit in range(bits):

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from glmm_jax.engine.marginal import describe_missing
+from glmm_jax.engine.failures import describe_missing
 from glmm_jax.engine.rules import Importance, Laplace, Quadrature, Rule
 from glmm_jax.engine.status import describe, has_value
 from glmm_jax.fitting import plateaus

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from glmm_jax.engine.arguments import check_choice
 from glmm_jax.formula.errors import listing, suggestion
 from glmm_jax.formula.factors import Factor, as_factor, interaction
 from glmm_jax.formula.frames import as_series
 from glmm_jax.formula.rows import Syntax
 from glmm_jax.formula.submodels import row_weights
-from glmm_jax.inference.arguments import check_choice
 
 if TYPE_CHECKING:
     from glmm_jax.formula.result import FormulaFit

@@ -10,13 +10,13 @@ import numpy as np
 import pandas as pd
 import scipy
 
+from glmm_jax.engine.arguments import check_choice, check_level
 from glmm_jax.fitting.progress import track
 from glmm_jax.formula.grids import Grid, as_names
 from glmm_jax.formula.prediction import warn_if_open
 from glmm_jax.formula.rows import new_rows
 from glmm_jax.formula.targets import Predictors, Target, predictors
 from glmm_jax.inference import studentized_range
-from glmm_jax.inference.arguments import check_choice, check_level
 from glmm_jax.inference.prediction import variance_along
 
 if TYPE_CHECKING:

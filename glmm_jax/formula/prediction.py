@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from glmm_jax.engine.arguments import check_choice, check_level
 from glmm_jax.fitting.progress import track
 from glmm_jax.formula.conditioned import Conditioned
 from glmm_jax.formula.errors import count_rows, listing
@@ -16,7 +17,6 @@ from glmm_jax.formula.rows import Rows, fitted_rows, new_rows
 from glmm_jax.formula.rowwise import chunk_size
 from glmm_jax.formula.simulation import draw_responses, level_values, weights_of
 from glmm_jax.formula.targets import Predictors, Target, Values, predictors
-from glmm_jax.inference.arguments import check_choice, check_level
 from glmm_jax.inference.intervals import normal_quantile
 from glmm_jax.inference.notes import FitWarning
 from glmm_jax.inference.prediction import EFFECTS, variance_along

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from glmm_jax.engine.arguments import check_choice
 from glmm_jax.formula.averaging import expectation, has_no_mean, rule_for
 from glmm_jax.formula.linear import Effects, Linear
 from glmm_jax.formula.rows import Rows
 from glmm_jax.formula.rowwise import rowwise
 from glmm_jax.formula.simulation import level_values
-from glmm_jax.inference.arguments import check_choice
 from glmm_jax.inference.intervals import limits_within
 
 if TYPE_CHECKING:

@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 import scipy
 
+from glmm_jax.engine.arguments import check_level
 from glmm_jax.formula.matrices import Columns
-from glmm_jax.inference.arguments import check_level
 from glmm_jax.inference.hypotheses import COLUMNS, linear_test
 from glmm_jax.inference.intervals import table
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from glmm_jax.engine.arguments import check_count, check_level
 from glmm_jax.engine.data import to_device
 from glmm_jax.fitting.progress import track
-from glmm_jax.inference.arguments import check_count, check_level
 from glmm_jax.inference.intervals import table
 from glmm_jax.inference.many import fit_columns
 from glmm_jax.inference.notes import FitWarning

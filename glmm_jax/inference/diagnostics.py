@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from glmm_jax.engine.arguments import check_choice, check_count
 from glmm_jax.fitting.progress import track
-from glmm_jax.inference.arguments import check_choice, check_count
 from glmm_jax.inference.responses import Responses, generator
 
 if TYPE_CHECKING:

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import scipy
 
+from glmm_jax.engine.arguments import check_count
 from glmm_jax.engine.proposals import StudentT
-from glmm_jax.inference.arguments import check_count
 from glmm_jax.inference.plots import panels, text
 from glmm_jax.inference.responses import generator
 from glmm_jax.inference.user_rows import on_device, with_subject

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from glmm_jax.inference.arguments import check_choice, check_count, check_level
+from glmm_jax.engine.arguments import check_choice, check_count, check_level
 from glmm_jax.inference.entries import Entries
 from glmm_jax.inference.profiles import profile_limits, profile_rows
 

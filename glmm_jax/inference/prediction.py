@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from glmm_jax.engine.arguments import check_choice
 from glmm_jax.engine.binding import check_arguments
 from glmm_jax.engine.data import GroupedData
 from glmm_jax.engine.grouping import group
@@ -19,7 +20,6 @@ from glmm_jax.engine.program import Traced
 from glmm_jax.engine.rules import Importance, Quadrature
 from glmm_jax.engine.status import has_value, name_subjects
 from glmm_jax.engine.tracing import trace
-from glmm_jax.inference.arguments import check_choice
 from glmm_jax.inference.intervals import normal_quantile
 from glmm_jax.inference.responses import generator
 from glmm_jax.inference.sampler import as_key, random_key

@@ -1,4 +1,4 @@
-"""Checks of the arguments that many methods of a fit share."""
+"""Checks of the arguments that many public functions share."""
 
 from typing import Any
 
@@ -10,9 +10,10 @@ def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
         raise ValueError(f"{name} must be {', '.join(map(repr, choices[:-1]))} or {choices[-1]!r}, not {value!r}.")
 
 
-def check_count(name: str, value: Any, lowest: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < lowest:
-        raise ValueError(f"{name} must be a whole number from {lowest}, not {value!r}.")
+def check_count(name: str, value: Any, lowest: int = 1, highest: float = np.inf) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or not lowest <= value <= highest:
+        limit = f" to {highest:,}" if highest < np.inf else ""
+        raise ValueError(f"{name} must be a whole number from {lowest}{limit}, not {value!r}.")
 
 
 def check_level(level: float) -> None:
