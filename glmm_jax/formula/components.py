@@ -54,13 +54,13 @@ def fitted_components(
 ) -> list[Component]:
     """`places` is laid out like the parameters, and holds their positions in θ."""
     return [
-        fitted_component(role, effects, submodel.unit, place, theta, covariance)
+        _component(role, effects, submodel.unit, place, theta, covariance)
         for role, submodel in submodels.items()
         for effects, place in zip(submodel.effects, places["random"][role], strict=True)
     ]
 
 
-def fitted_component(
+def _component(
     role: str, effects: Effects, unit: float, coordinates: np.ndarray, theta: np.ndarray, covariance: np.ndarray | None
 ) -> Component:
     theta, size = theta[coordinates], effects.basis.size
@@ -81,30 +81,26 @@ def fitted_component(
     value_slopes = np.einsum("ik,ijt,kj->kt", left, changes, right)
     null, near = negligible(values, value_slopes), bool((values < 2 * errors(value_slopes)).any())
     factor, changes = transform @ working, np.einsum("ik,kjt->ijt", transform, changes)
-    sd = np.linalg.norm(factor, axis=1)
+    sd, correlation, sd_slopes, correlation_slopes = spread_of(factor, changes)
+    if singular := bool(null.any()):
+        reach = np.linalg.norm(transform, axis=1)
+        factor = transform @ (left * np.where(null, 0, values)) @ right
+        factor[negligible(sd / reach, np.nan_to_num(sd_slopes) / reach[:, None])] = 0
+        sd, correlation, _, _ = spread_of(factor, changes[..., :0])
+    numbers = sd, correlation, sd_slopes, correlation_slopes
+    return Component(role, effects, coordinates, transform, factor, singular, near, *numbers)
+
+
+def spread_of(factor: np.ndarray, changes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """The SDs and correlations of `factor @ u`, and the slopes of both. Leading axes are for several factors.
+
+    `changes` holds the factor's own slopes on a last axis. A row's length is an SD, and two rows' cosine a correlation.
+    """
+    sd = np.linalg.norm(factor, axis=-1)
     with np.errstate(all="ignore"):
-        directions = factor / sd[:, None]
-        sd_slopes = np.einsum("ij,ijt->it", directions, changes)
-        turns = (changes - directions[..., None] * sd_slopes[:, None]) / sd[:, None, None]
-        correlation_slopes = np.einsum("ijt,kj->ikt", turns, directions)
-        correlation_slopes = correlation_slopes + correlation_slopes.transpose(1, 0, 2)
-        if null.any():
-            reach = np.linalg.norm(transform, axis=1)
-            factor = transform @ (left * np.where(null, 0, values)) @ right
-            factor[negligible(sd / reach, np.nan_to_num(sd_slopes) / reach[:, None])] = 0
-            sd = np.linalg.norm(factor, axis=1)
-            directions = factor / sd[:, None]
-        correlation = np.where(np.eye(size, dtype=bool), 1, np.clip(directions @ directions.T, -1, 1))
-    return Component(
-        role,
-        effects,
-        coordinates,
-        transform,
-        factor,
-        bool(null.any()),
-        near,
-        sd,
-        correlation,
-        sd_slopes,
-        correlation_slopes,
-    )
+        directions = factor / sd[..., None]
+        sd_slopes = np.einsum("...ij,...ijt->...it", directions, changes)
+        turns = (changes - directions[..., None] * sd_slopes[..., None, :]) / sd[..., None, None]
+        half = np.einsum("...ijt,...kj->...ikt", turns, directions)
+        correlation = np.where(np.eye(sd.shape[-1], dtype=bool), 1, np.clip(directions @ directions.mT, -1, 1))
+        return sd, correlation, sd_slopes, half + half.swapaxes(-2, -3)

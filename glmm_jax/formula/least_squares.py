@@ -5,28 +5,19 @@ U minimises RᵀWR + UᵀU, with R = X - ZΛU. A group that stands for c has c i
 each term, ZᵀWR / √c as `(effects, columns of X, levels)`.
 """
 
-from functools import cache
 from typing import Any
 
 import numpy as np
 import scipy
 
 from glmm_jax.engine.data import GroupedData
-from glmm_jax.families import Covariance
 from glmm_jax.formula.model import count_effects, effect_spans
 from glmm_jax.formula.sparse_inverse import solve_once
 from glmm_jax.formula.submodels import Submodel
 
-LINEAR_STRUCTURES = ("us", "diag")
 _MAX_DENSE = 150  # effects in all; up to here SciPy's sparse matrices cost more than they save
 
 Solution = tuple[np.ndarray, np.ndarray, list[np.ndarray]]
-
-
-@cache
-def linear_basis(structure: Covariance) -> np.ndarray:
-    """For one of `LINEAR_STRUCTURES`, the matrices of which θ weighs the sum that is L."""
-    return np.array([structure.factor(step) for step in np.eye(structure.n_parameters)])
 
 
 def _copies(data: GroupedData) -> np.ndarray:

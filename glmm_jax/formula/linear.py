@@ -8,7 +8,7 @@ import numpy as np
 
 from glmm_jax.families import Covariance
 from glmm_jax.fitting.restricted import slopes
-from glmm_jax.formula.model import effect_spans
+from glmm_jax.formula.model import count_effects, effect_spans
 from glmm_jax.formula.rows import Rows
 
 if TYPE_CHECKING:
@@ -31,29 +31,35 @@ class RandomPart:
     theta: np.ndarray  # and their values
     structure: Covariance
     transform: np.ndarray  # from the working effects to the user's
+    signs: np.ndarray  # by which the fitted L's columns were multiplied
 
     @cached_property
     def slopes(self) -> np.ndarray:
         """The derivatives of `factor` in its coordinates, on the last axis."""
-        return np.einsum("ik,kjt->ijt", self.transform, slopes(self.structure.factor, self.theta))
+        return np.einsum("ik,kjt,j->ijt", self.transform, slopes(self.structure.factor, self.theta), self.signs)
 
 
 class Linear:
-    """`places` gives the entries of θ behind each role's coefficients and the family's `shape`."""
+    """`places` gives the entries of θ behind each role's coefficients and the family's `shape`.
+
+    Each column of a term's L fits equally well with either sign, and which one a fit ends on is chance. Here its
+    diagonal is not negative, so that a seed gives the same draws after either. `signs` turn the engine's u into this u.
+    """
 
     def __init__(self, fit: "FormulaFit") -> None:
         self.theta, self.submodels, self.family = fit.estimate.theta, fit.submodels, fit.family
         self.roles = list(fit.submodels)
         self.places = fit.quantities.places
         self.shape = self.theta[self.places["shape"]]
-        self.parts, self.sizes = [], dict.fromkeys(fit.design.groups, 0)
+        self.parts, counts = [], count_effects(fit.submodels)
+        self.sizes = {name: counts[name] for name in fit.design.groups}
+        self.signs = {name: np.ones(size) for name, size in self.sizes.items()}
         spans = effect_spans(fit.submodels).values()
         for k, (component, span) in enumerate(zip(fit.quantities.components, spans, strict=True)):
-            effects, role, place = component.effects, component.role, component.coordinates
-            transform, group = fit.submodels[role].unit * effects.basis.transform, effects.term.group
-            working = place, self.theta[place], effects.structure, transform
-            self.parts.append(RandomPart(k, role, group, component.names, span, component.factor, *working))
-            self.sizes[group] = max(self.sizes[group], span.stop)
+            structure, group, place = component.effects.structure, component.effects.term.group, component.coordinates
+            self.signs[group][span] = signs = np.where(np.diag(structure.factor(self.theta[place])) < 0, -1.0, 1.0)
+            working = component.factor * signs, place, self.theta[place], structure, component.transform, signs
+            self.parts.append(RandomPart(k, component.role, group, component.names, span, *working))
 
     def user_effects(self, group: str) -> tuple[list[str], np.ndarray]:
         """The names of a factor's effects, and the matrix that makes them from u."""

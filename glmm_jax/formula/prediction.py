@@ -29,7 +29,7 @@ _DRAWS = 4096  # behind each row's prediction interval
 _ROWS_AT_ONCE = 64
 
 
-def kinds_of(fit: "FormulaFit", effects: Any) -> dict[str, str]:
+def _kinds_of(fit: "FormulaFit", effects: Any) -> dict[str, str]:
     """How each grouping factor's effects are treated."""
     groups = list(fit.design.groups)
     if not isinstance(effects, Mapping):
@@ -76,7 +76,7 @@ def predict(
 
     A row with a missing value gives NaN, and a new level of a fixed factor is an error.
     """
-    kinds = kinds_of(fit, effects)
+    kinds = _kinds_of(fit, effects)
     check_choice("interval", interval, (None, "confidence", "prediction"))
     check_level(level)
     needs_trials = Target(fit, scale).needs_trials
@@ -168,9 +168,8 @@ class _Errors:
             variance = self._of_predictor(role) if role == "mean" else self._known.uncertainty(self._rows, ones)[1]
             variance = variance + at.variances.get(role, 0)
             row[role] = mean[:, None] + np.reshape(variance, (-1, 1)) ** 0.5 * rng.normal(size=(len(mean), _DRAWS))
-        draws = draw_responses(fit.family, row, fit.linear.shape, rng, chunk_size(512 * len(self._rows))) / row.get(
-            "trials", 1
-        )
+        size = chunk_size(512 * len(self._rows))
+        draws = draw_responses(fit.family, row, fit.linear.shape, rng, size) / row.get("trials", 1)
         draws = level_values(fit)[draws.astype(int)] if fit.family.absorbs_intercept else draws
         limits = np.nanquantile(draws, [(1 - level) / 2, (1 + level) / 2], 1, method="inverted_cdf", keepdims=True)
         return [np.nanstd(draws, 1, keepdims=True), *limits]

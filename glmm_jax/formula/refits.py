@@ -24,7 +24,6 @@ from glmm_jax.fitting.stack import Task
 from glmm_jax.formula import report
 from glmm_jax.formula.design import Design
 from glmm_jax.formula.glmm import choose_method, fit_design
-from glmm_jax.formula.least_squares import LINEAR_STRUCTURES, linear_basis
 from glmm_jax.formula.many_satterthwaite import SharedSatterthwaite
 from glmm_jax.formula.many_starts import Observed, Started, start_all, unless_constant
 from glmm_jax.formula.model import build_data, build_model, is_linear, start_params
@@ -34,6 +33,7 @@ from glmm_jax.formula.regular import regular_records
 from glmm_jax.formula.reml import restriction
 from glmm_jax.formula.restarts import may_be_stuck, other_starts
 from glmm_jax.formula.result import FormulaFit
+from glmm_jax.formula.structures import LINEAR_STRUCTURES, linear_basis
 from glmm_jax.formula.submodels import Submodel, completed, whitened_predictors
 from glmm_jax.inference.records import Record, record_of
 

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from glmm_jax.fitting.records import Estimate
-from glmm_jax.formula.components import Component
-from glmm_jax.formula.least_squares import LINEAR_STRUCTURES, linear_basis
+from glmm_jax.formula.components import Component, spread_of
 from glmm_jax.formula.many_starts import Started
 from glmm_jax.formula.quantities import Quantity
 from glmm_jax.formula.report import groups_at_ends
 from glmm_jax.formula.result import FormulaFit
+from glmm_jax.formula.structures import LINEAR_STRUCTURES, linear_basis
 from glmm_jax.formula.submodels import Submodel
 from glmm_jax.inference.records import Record
 
@@ -70,17 +70,10 @@ def _deviations_and_correlations(component: Component, units: np.ndarray, theta:
     effects, diagonal = component.effects, np.arange(len(component.sd))
     basis = np.tensordot(np.eye(theta.shape[1])[:, component.coordinates], linear_basis(effects.structure), 1)
     working = np.tensordot(theta, basis, 1)
-    factor = effects.basis.transform @ working
-    with np.errstate(all="ignore"):
-        sd = np.linalg.norm(factor, axis=2)
-        directions = factor / sd[..., None]
-        # With d = a row's direction and c = its change over its length: cᵢ · dⱼ, whose diagonal is the slope of log sd.
-        turns = np.einsum("tik,rjk->rijt", effects.basis.transform @ basis, directions) / sd[..., None, None]
-        values, growth = directions @ directions.swapaxes(1, 2), turns[:, diagonal, diagonal]
-        slopes = turns - values[..., None] * growth[:, :, None]
-        slopes = slopes + slopes.swapaxes(1, 2)
-        values[:, diagonal, diagonal] = sd = units[:, None] * sd
-        slopes[:, diagonal, diagonal] = sd[..., None] * growth
+    changes = np.moveaxis(effects.basis.transform @ basis, 0, -1)
+    sd, values, sd_slopes, slopes = spread_of(effects.basis.transform @ working, changes)
+    values[:, diagonal, diagonal] = units[:, None] * sd
+    slopes[:, diagonal, diagonal] = units[:, None, None] * sd_slopes
     return np.linalg.svd(working, compute_uv=False)[:, -1], (values, slopes)
 
 

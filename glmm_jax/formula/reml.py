@@ -15,8 +15,8 @@ import numpy as np
 
 from glmm_jax.engine.data import GroupedData
 from glmm_jax.fitting.priors import OnHost
-from glmm_jax.fitting.restricted import slopes
-from glmm_jax.formula.least_squares import LINEAR_STRUCTURES, OneFactor, SeveralFactors, linear_basis
+from glmm_jax.formula.least_squares import OneFactor, SeveralFactors
+from glmm_jax.formula.structures import factors_and_slopes
 from glmm_jax.formula.submodels import Submodel
 
 
@@ -49,7 +49,7 @@ class _Restriction:
     def __call__(self, params: Any) -> tuple[np.ndarray, Any]:
         gradient, gammas = jax.tree.map(np.zeros_like, params), self._dispersion.origin + params["dispersion"]
         pairs = zip(self._mean.effects, params["random"]["mean"], strict=True)
-        found = [_factors_and_slopes(effects.structure, thetas) for effects, thetas in pairs]
+        found = [factors_and_slopes(effects.structure, thetas) for effects, thetas in pairs]
         factors = [self._mean.unit * factor for factor, _ in found]
         with np.errstate(all="ignore"):
             evaluate = self._by_rows if self._known is None else self._by_one_sigma
@@ -91,10 +91,3 @@ class _Restriction:
             for score, factor in zip(scores, factors, strict=True)
         ]
         return np.where(usable, -np.log(sizes).sum(1) / 2, np.nan), in_factors, inverse, effects
-
-
-def _factors_and_slopes(structure: Any, thetas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    if structure.name in LINEAR_STRUCTURES:
-        basis = linear_basis(structure)
-        return np.tensordot(thetas, basis, 1), np.moveaxis(basis, 0, -1)
-    return np.array([structure.factor(x) for x in thetas]), np.array([slopes(structure.factor, x) for x in thetas])

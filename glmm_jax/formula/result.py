@@ -160,7 +160,7 @@ class FormulaFit(Fit):
     @cached_property
     def conditioned(self) -> Conditioned:
         rows, found = fitted_rows(self), self.estimate.modes
-        modes = {name: found[name] if isinstance(found, dict) else found for name in self.design.groups}
+        modes = {k: signs * (found[k] if isinstance(found, dict) else found) for k, signs in self.linear.signs.items()}
         return Conditioned(self.linear, modes, rows.levels, [rows])
 
     @property
@@ -202,7 +202,8 @@ class FormulaFit(Fit):
 
     def _effect_axes(self) -> list[tuple[str, np.ndarray]]:
         (group,) = self.design.groups
-        return [(f"{name} | {group}", row) for name, row in zip(*self.linear.user_effects(group), strict=True)]
+        names, rows = self.linear.user_effects(group)
+        return [(f"{name} | {group}", row * self.linear.signs[group]) for name, row in zip(names, rows, strict=True)]
 
     def coef_table(self, *, level: float = 0.95, sandwich: bool = False) -> pd.DataFrame:
         """Intervals and tests of `coef`: by t on Satterthwaite's df in a linear Gaussian model, and otherwise by z."""

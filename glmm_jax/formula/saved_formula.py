@@ -16,6 +16,7 @@ from glmm_jax.engine.rules import Rule
 from glmm_jax.families import Family
 from glmm_jax.fitting.parameters import Parameters
 from glmm_jax.formula import saved_columns
+from glmm_jax.formula.compression import compress, for_original
 from glmm_jax.formula.design import Design, build_design
 from glmm_jax.formula.evaluation import Functions
 from glmm_jax.formula.model import build_data, build_model, start_params
@@ -29,6 +30,7 @@ from glmm_jax.formula.whitening import Basis
 from glmm_jax.inference import saving
 from glmm_jax.inference.archive import LoadError
 from glmm_jax.inference.encoding import NotData
+from glmm_jax.inference.likelihood import Fitted
 
 
 def formula_record(fit: FormulaFit) -> dict[str, Any]:
@@ -156,5 +158,11 @@ def restored_formula(
     if not design.groups:  # how rows are then bundled into subjects is no part of the format
         result = result | {"modes": np.zeros((data.n_subjects, 1))}
     log_prior = restriction(submodels, data) if record["reml"] else None
-    estimate = saving.restored_estimate(result, model, data, parameters, order, log_prior, method)
-    return FormulaFit(model, data, estimate, design, outcome, submodels, bool(record["reml"]), bool(record["exact"]))
+    used, rows, reml, exact = model, data, bool(record["reml"]), bool(record["exact"])
+    if exact and (compressed := compress(outcome.family, submodels, data)):  # which adds subjects without effects
+        used, rows = compressed.model, compressed.data
+        result = result | {"modes": np.pad(result["modes"], [(0, rows.n_subjects - data.n_subjects), (0, 0)])}
+    found = saving.restored_estimate(result, used, rows, parameters, order, log_prior, method)
+    fit = FormulaFit(model, data, for_original(found, data), design, outcome, submodels, reml, exact)
+    fit.for_totals = Fitted(used, rows, found)
+    return fit

@@ -65,9 +65,8 @@ class Entries(ABC):
         if parameters is None:
             return np.flatnonzero(self.free)
         chosen: list[int] = []
-        for name in (
-            parameters if isinstance(parameters, Iterable) and not isinstance(parameters, str) else [parameters]
-        ):
+        several = isinstance(parameters, Iterable) and not isinstance(parameters, str)
+        for name in parameters if several else [parameters]:
             if not isinstance(name, str):
                 raise TypeError(f"Parameters are chosen by name, as in {self.names[0]!r}, not by {name!r}.")
             if not (found := self.find(name)):

@@ -10,7 +10,7 @@ import scipy
 
 from glmm_jax.engine.arguments import check_count
 from glmm_jax.engine.proposals import StudentT
-from glmm_jax.inference.plots import panels, text
+from glmm_jax.inference.plots import GREY, panels, text
 from glmm_jax.inference.responses import generator
 from glmm_jax.inference.user_rows import on_device, with_subject
 
@@ -33,11 +33,11 @@ def _log_integrand(fit: "Fit", place: int) -> Callable[[jax.Array], jax.Array]:
         total = density(params, b, *subject) + model.coordinates.log_jacobian(u)
         if model.subject_term is not None:
             total += model.subject_term(params, b, *subject)
-        if model.whole_subjects and count:
+        if not count:
+            return total
+        if model.whole_subjects:
             return total + model.log_likelihood(params, b, rows, jnp.ones(count, bool), *subject)
-        return total + (
-            jax.vmap(lambda row: model.log_likelihood(params, b, row, *subject))(rows).sum() if count else 0
-        )
+        return total + jax.vmap(lambda row: model.log_likelihood(params, b, row, *subject))(rows).sum()
 
     return h
 
@@ -81,7 +81,7 @@ def plot_integrand(
     left.plot(x, np.exp(-(steps**2) / 2), "--", label="Laplace")
     left.legend(frameon=False)
     left.set(xlabel=name, ylabel="Height, relative to the mode", title=f"Subject {text(subject)}", ylim=(0, None))
-    right.axhline(1, color="0.55", linewidth=0.8)
+    right.axhline(1, color=GREY, linewidth=0.8)
     right.plot(points @ along, draws * weights, ".", markersize=3, alpha=0.6)
     title = f"Effective size {1 / (weights**2).sum():,.0f} of {draws:,} draws"
     right.set(xlabel=name, ylabel="Importance weight / mean", title=title, xlim=x[[0, -1]], ylim=(0, None))

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _MAX_POINTS = 5000
 _MAX_LABELS = 60
 _MAX_PANELS = 36
-_GREY = "0.55"
+GREY = "0.55"
 
 
 def text(label: Any) -> str:
@@ -67,7 +67,7 @@ def plot_residuals(fit: "Fit", against: Any = None, *, seed: Any = 0, ax: Any = 
     expected = scipy.special.ndtri((ranks + 0.5) / n)
     band = [scipy.special.ndtri(scipy.special.betaincinv(ranks + 1, n - ranks, p)) for p in (0.025, 0.975)]
     left.fill_between(expected, *band, color="0.88", linewidth=0)
-    left.axline((0, 0), slope=1, color=_GREY, linewidth=0.8)
+    left.axline((0, 0), slope=1, color=GREY, linewidth=0.8)
     left.plot(expected, normal[ranks], ".", markersize=4)
     left.set(xlabel="Normal quantile", ylabel="Residual's normal score")
 
@@ -83,7 +83,7 @@ def plot_residuals(fit: "Fit", against: Any = None, *, seed: Any = 0, ax: Any = 
     right.plot(x[shown], uniform[shown], ".", markersize=3, alpha=0.4)
     grouped = pd.DataFrame({"x": x, "u": uniform}).groupby(np.asarray(bins))
     for quartile in 0.25, 0.5, 0.75:
-        right.axhline(quartile, color=_GREY, linewidth=0.8)
+        right.axhline(quartile, color=GREY, linewidth=0.8)
         right.plot(grouped["x"].median(), grouped["u"].quantile(quartile), ".-", color="C3", linewidth=1.2)
     right.set(xlabel=text(label), ylabel="Quantile residual", ylim=(-0.02, 1.02), yticks=[0, 0.25, 0.5, 0.75, 1])
     return axes
@@ -121,7 +121,7 @@ def plot_random_effects(fit: "Fit", group: str | None = None, *, level: float = 
     axes = panels(ax, modes.shape[1], max(3.2, 0.17 * len(order) + 0.7) if named else 4, sharey=True)
     for one, name in zip(axes, modes.columns, strict=True):
         centre, reach = modes[name].to_numpy()[order], z * deviations[name].to_numpy()[order]
-        one.axvline(0, color=_GREY, linewidth=0.8)
+        one.axvline(0, color=GREY, linewidth=0.8)
         one.hlines(y, centre - reach, centre + reach, linewidth=1.2 if named else 0.4, alpha=1 if named else 0.4)
         one.plot(centre, y, "o", markersize=4 if named else 1, color="C0" if named else "k")
         one.set_yticks(y if named else [], [text(label) for label in modes.index[order]] if named else [], size=8)
@@ -133,8 +133,8 @@ def plot_random_effects(fit: "Fit", group: str | None = None, *, level: float = 
 def curves(table: "pd.DataFrame", numeric: bool, ylabel: str, ax: Any) -> Any:
     """Estimates along the last level of the index, with bands or bars, in a colour for each value of the others."""
     (one,), (*others, name) = panels(ax, 1), table.index.names
-    lines = list(table.groupby(level=list(range(len(others))), sort=False)) if len(others) > 1 else [(None, table)]
-    lines = list(table.groupby(level=0, sort=False)) if len(others) == 1 else lines
+    levels = list(range(len(others))) if len(others) > 1 else 0
+    lines = list(table.groupby(level=levels, sort=False)) if others else [(None, table)]
     handles = []
     for k, (_, part) in enumerate(lines):
         x = part.index.get_level_values(-1)
@@ -161,14 +161,17 @@ def plot_profile(fit: "Fit", parameters: Any = None, *, level: float = 0.95, ax:
     """
     import pandas as pd
 
+    z = normal_quantile(level)
     table = parameters if isinstance(parameters, pd.DataFrame) else fit.profile(parameters, level=1 - (1 - level) / 5)
     parts = list(table[np.isfinite(table["value"]) & np.isfinite(table["zeta"])].groupby("parameter", sort=False))
-    axes, z = panels(ax, len(parts), 2.6, sharey=True), normal_quantile(level)
+    if not parts:
+        raise ValueError("None of these parameters has a finite value on its profile, so there is nothing to plot.")
+    axes = panels(ax, len(parts), 2.6, sharey=True)
     for one, (name, part) in zip(axes, parts, strict=True):
         part = part.sort_values("value").drop_duplicates("value")
         x, zeta = part["value"].to_numpy(), part["zeta"].to_numpy()
         dense = np.union1d(x, np.linspace(x[0], x[-1], 200))
-        one.axhline(z, color=_GREY, linewidth=0.8, linestyle="--")
+        one.axhline(z, color=GREY, linewidth=0.8, linestyle="--")
         one.plot(dense, np.abs(scipy.interpolate.PchipInterpolator(x, zeta)(dense) if len(x) > 1 else zeta), color="C0")
         one.plot(x, np.abs(zeta), ".", color="C0")
         one.set(xlabel=text(name), ylim=(0, 1.3 * z))

@@ -34,6 +34,15 @@ def assert_same(fit, whole):
     assert_allclose(fit.random_effects["g"], whole.random_effects["g"], rtol=1e-3, atol=1e-4)
 
 
+def test_a_loaded_fit_is_compressed_too(tmp_path):
+    fit = gj.glmm("y ~ x + v + level + (1 + x | g)", frame(), reml=True)
+    fit.save(tmp_path / "fit")
+    loaded = gj.load(tmp_path / "fit")
+    assert loaded.for_totals.data.n_rows < fit.n_obs / 5
+    assert_allclose(loaded.coef_table(), fit.coef_table(), rtol=1e-6)
+    assert_allclose(loaded.random_effects["g"], fit.random_effects["g"], rtol=1e-9)
+
+
 def test_ragged_groups_with_dependent_columns(monkeypatch):
     fit, whole = both(monkeypatch, "y ~ x + v + level + (1 + x | g)", frame())
     assert fit.for_totals.data.n_rows < fit.n_obs / 5

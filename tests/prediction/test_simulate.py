@@ -42,6 +42,20 @@ def test_a_seed_repeats_and_more_columns_extend():
     assert (fit.simulate(200, 0).max(axis=1) <= example("cbpp")["size"]).all()
 
 
+@pytest.mark.parametrize("signs", [(-1, 1), (1, -1)])
+def test_seeded_results_do_not_depend_on_the_signs_of_the_factors_columns(signs):
+    fit = fits.sleep()
+    flips = np.ones(len(fit.estimate.theta))
+    flips[fit.quantities.components[0].coordinates] = np.array(signs)[[0, 0, 1]]
+    theta, covariance = flips * fit.estimate.theta, np.outer(flips, flips) * fit.estimate.covariance
+    mirrored = replace(fit.estimate, theta=theta, covariance=covariance, modes=fit.estimate.modes * signs)
+    other = gj.FormulaFit(fit.model, fit.data, mirrored, fit.design, fit.outcome, fit.submodels, False, True)
+    np.testing.assert_allclose(other.simulate(3, 1), fit.simulate(3, 1))
+    np.testing.assert_allclose(other.residuals("quantile", seed=1), fit.residuals("quantile", seed=1))
+    np.testing.assert_allclose(other.predict(interval="confidence"), fit.predict(interval="confidence"))
+    np.testing.assert_allclose(other.random_effects["Subject"], fit.random_effects["Subject"])
+
+
 def test_new_rows_keep_labels_and_share_a_new_groups_effects():
     frame = pd.DataFrame({"Days": [9, 9, np.nan, 9], "Subject": [1, 1, 1, 2]}, index=list("wxyz"))
     draws = fits.sleep().simulate(4000, 0, frame=frame)
