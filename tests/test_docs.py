@@ -1,5 +1,6 @@
 """The manual's code runs, its links lead somewhere, and it covers every public name."""
 
+import inspect
 import re
 
 import pytest
@@ -56,6 +57,15 @@ def test_readme_lists_every_page():
 
 def test_reference_has_every_public_name_and_no_other():
     assert set(re.findall(r"`gj\.(\w+)", read(ROOT / "docs/reference.md"))) == set(gj.__all__)
+
+
+def test_reference_lists_real_arguments_in_their_order():
+    calls = re.findall(r"`(gj|fit)\.(\w+)\(([^`]*)\)`", read(ROOT / "docs/reference.md"))
+    assert len(calls) > 20
+    for owner, name, arguments in calls:
+        real = inspect.signature(getattr(gj if owner == "gj" else gj.FormulaFit, name)).parameters
+        listed = re.findall(r"(?:^|, )(\w+)", arguments)
+        assert listed == [argument for argument in real if argument in listed], name
 
 
 def test_every_status_code_is_explained():

@@ -28,6 +28,8 @@ def plot_curve(
 
     There is a curve for each level of `by`, or for its quartiles. `at` and `options` are those of `marginal_means`.
     """
+    if not isinstance(variable, str):
+        raise TypeError(f"variable must be the name of one column, not {variable!r}. Give others as by=.")
     labelled, table = predictor_columns(fit, fit.design.groups), fit.design.table.columns
     names, scale = as_names(by), options.get("scale", "response")
     numbers = {

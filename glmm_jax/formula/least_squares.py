@@ -25,6 +25,17 @@ def _copies(data: GroupedData) -> np.ndarray:
     return np.where((weights := np.asarray(data.weights)) > 0, weights, 1)
 
 
+def products_by_group(columns: list[np.ndarray], blocks: list[np.ndarray], bounds: np.ndarray) -> np.ndarray:
+    """`(columns, the blocks' columns, groups)`: sums of products over the rows from each of `bounds` to the next."""
+    shape = len(bounds) - 1, len(blocks[0])
+    layout = np.arange(shape[1], dtype=np.int32), bounds.astype(np.int32)
+    products = np.empty((len(columns), sum(block.shape[1] for block in blocks), shape[0]))
+    for row, column in zip(products, columns, strict=True):
+        sums = scipy.sparse.csr_array((column, *layout), shape)
+        np.concatenate([(sums @ block).T for block in blocks], out=row)
+    return products
+
+
 class OneFactor:
     """Each level has a small system of its own. Levels lie on the last axis."""
 
@@ -36,12 +47,9 @@ class OneFactor:
 
     def cross_products(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """XᵀWX; and for each level, ZᵀWX / √c and ZᵀWZ / c."""
-        (n, p), q, levels = self._x.shape, self._z.shape[1], len(self._copies)
-        zx, zz = np.empty((q, p, levels)), np.empty((q, q, levels))
-        for k, column in enumerate(self._z.T):
-            sums = scipy.sparse.csr_array((weights * column, np.arange(n), self._bounds), (levels, n))
-            zx[k], zz[k] = (sums @ self._x).T / self._copies**0.5, (sums @ self._z).T / self._copies
-        return (self._x.T * weights) @ self._x, zx, zz
+        products = products_by_group([weights * column for column in self._z.T], [self._z, self._x], self._bounds)
+        zz, zx = np.split(products, [self._z.shape[1]], axis=1)
+        return (self._x.T * weights) @ self._x, zx / self._copies**0.5, zz / self._copies
 
     def solve(self, products: Any, factors: list[np.ndarray]) -> Solution:
         xx, zx, zz = products

@@ -40,7 +40,6 @@ class SharedSatterthwaite(Satterthwaite):
         with jax.enable_x64(True):
             objective = self._objective()
             (centre,) = objective.from_modes(self._centre, Laplace(), [None])
-            moved = objective.many(list(self._centre + self._scales * steps), centre)
-            changes = np.reshape([point.gradient - centre.gradient for point in moved], steps.shape)
+            changes = objective.gradients(self._centre + self._scales * steps, centre) - centre.gradient
         # With no residuals, the slope in β is odd in the step and the others are even.
         return 2 * changes * self._scales * ~self._embedding.any(0)

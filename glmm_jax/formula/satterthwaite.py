@@ -25,9 +25,8 @@ class Satterthwaite:
         self._embedding = np.eye(len(self._of_theta))[place]
         sizes = np.sqrt(np.diag(self._of_theta))[place]
         with reopened(*self._parts, with_prior=False) as (objective, peak):
-            moved = objective.many(list(peak.theta + sizes[:, None] * self._embedding), peak)
-            changes = np.reshape([(peak.gradient - point.gradient)[place] for point in moved], (len(place), len(place)))
-        information = changes / sizes[:, None]
+            changes = peak.gradient - objective.gradients(peak.theta + sizes[:, None] * self._embedding, peak)
+        information = changes[:, place] / sizes[:, None]
         self._working = np.linalg.inv((information + information.T) / 2)
         self.covariance = self._transform @ self._working @ self._transform.T
 
@@ -54,5 +53,5 @@ class Satterthwaite:
 
     def _second_differences(self, steps: np.ndarray) -> np.ndarray:
         with reopened(*self._parts, with_prior=False) as (objective, peak):
-            moved = objective.many([peak.theta + side * step for step in steps for side in (1, -1)], peak)
-            return np.reshape([point.gradient - peak.gradient for point in moved], (-1, 2, len(peak.theta))).sum(1)
+            up, down = np.split(objective.gradients(peak.theta + np.vstack([steps, -steps]), peak) - peak.gradient, 2)
+        return up + down

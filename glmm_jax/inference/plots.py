@@ -137,6 +137,7 @@ def curves(table: "pd.DataFrame", numeric: bool, ylabel: str, ax: Any) -> Any:
     lines = list(table.groupby(level=levels, sort=False)) if others else [(None, table)]
     handles = []
     for k, (_, part) in enumerate(lines):
+        part = part.sort_index() if numeric else part
         x = part.index.get_level_values(-1)
         if numeric:
             handles += one.plot(x, part["estimate"])
@@ -163,7 +164,10 @@ def plot_profile(fit: "Fit", parameters: Any = None, *, level: float = 0.95, ax:
 
     z = normal_quantile(level)
     table = parameters if isinstance(parameters, pd.DataFrame) else fit.profile(parameters, level=1 - (1 - level) / 5)
-    parts = list(table[np.isfinite(table["value"]) & np.isfinite(table["zeta"])].groupby("parameter", sort=False))
+    if not {"parameter", "value", "zeta"}.issubset(table.columns):
+        raise ValueError("parameters must be names, or the frame that fit.profile returns.")
+    finite = np.isfinite(table[["value", "zeta"]].to_numpy(float)).all(1)
+    parts = list(table[finite].groupby("parameter", sort=False))
     if not parts:
         raise ValueError("None of these parameters has a finite value on its profile, so there is nothing to plot.")
     axes = panels(ax, len(parts), 2.6, sharey=True)

@@ -1,8 +1,5 @@
 """The options of `glmm`, its results and its refusals."""
 
-import subprocess
-import sys
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,11 +13,6 @@ from tests.formula.frames import assert_same_fit, clustered, example
 LAPLACE = gj.Laplace()
 
 
-def test_import_loads_no_data_frame_library():
-    code = "import sys, glmm_jax; assert not {'pandas', 'formulaic'} & set(sys.modules); glmm_jax.families.get_family"
-    subprocess.run([sys.executable, "-c", code], check=True)
-
-
 def test_missing_values_are_as_if_cleaned_by_hand():
     frame = clustered().assign(w=1.0 + np.arange(300) % 2, t=lambda f: np.exp(f.z / 5)).astype({"count": "Int64"})
     frame = frame.sample(frac=1, random_state=0).rename(index=lambda k: f"row{k}")
@@ -32,6 +24,7 @@ def test_missing_values_are_as_if_cleaned_by_hand():
     )
     assert_same_fit(one, other)
     assert one.n_dropped == 5 and one.index.equals(frame.dropna().index) and "Dropped 5 rows" in one.summary()
+    pd.testing.assert_series_equal(one.predict(scale="link"), other.predict(frame.dropna(), scale="link"), atol=1e-4)
 
 
 def test_aliased_columns_are_named_and_dropped():

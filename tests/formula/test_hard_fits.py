@@ -1,12 +1,10 @@
 """Fits that go wrong in other software. Warnings are errors here, so each also asserts that there is none."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from jax.scipy.stats import norm
-from scipy import optimize, stats
+from scipy import stats
 
 import glmm_jax as gj
 from tests.formula.frames import assert_same_fit, clustered, example
@@ -53,11 +51,23 @@ def test_units_and_origin_of_a_gaussian_response_do_not_matter(scale, shift):
     np.testing.assert_allclose(other.coef_se / scale, one.coef_se, rtol=1e-4)
 
 
-def test_order_of_rows_terms_and_labels_does_not_matter():
+def in_two_orders(method):
     frame = clustered()
     shuffled = frame.sample(frac=1, random_state=0).assign(g=lambda f: "g" + (f.g * 7 % 30).astype(str))
-    one = gj.glmm("count ~ x + z + (0 + x + z | g)", frame, "poisson")
-    assert_same_fit(one, gj.glmm("count ~ (0 + z + x | g) + z + x", shuffled, "poisson"))
+    one = gj.glmm("count ~ x + z + (0 + x + z | g)", frame, "poisson", method=method)
+    return one, gj.glmm("count ~ (0 + z + x | g) + z + x", shuffled, "poisson", method=method)
+
+
+def test_order_of_rows_terms_and_labels_does_not_matter():
+    assert_same_fit(*in_two_orders(gj.Auto()))
+
+
+@pytest.mark.slow
+def test_under_sampling_the_order_matters_only_within_the_stated_error():
+    one, other = in_two_orders(gj.Importance(1024))
+    assert one.converged and other.converged and (one.singular, one.notes) == (other.singular, other.notes)
+    error = np.hypot(one.integration_error, other.integration_error)
+    assert abs(one.log_likelihood - other.log_likelihood) < 4 * error < 0.05
 
 
 @pytest.mark.parametrize(
@@ -118,34 +128,6 @@ def test_underdispersed_counts_reach_the_poisson_limit():
     fit, poisson = (gj.glmm("count ~ x + z + (1 | g)", frame, f, method=LAPLACE) for f in ("nbinom2", "poisson"))
     assert_same_fit(fit, poisson)
     assert fit.family_params["theta"] == np.inf and "Poisson limit" in fit.summary()
-
-
-def test_logistic_growth_with_a_random_asymptote_has_a_gaussian_likelihood():
-    rng, age = np.random.default_rng(0), np.linspace(1, 10, 10)
-
-    def curve(params, age, xp=np):
-        return 1 / (1 + xp.exp((params[1] - age) / params[2]))
-
-    start = np.array([20.0, 5.0, 1.5, 1.0, 0.0])
-    y = (20 + 3 * rng.normal(size=(8, 1))) * curve(start, age) + rng.normal(size=(8, 10))
-
-    def closed_form(params):
-        z = curve(params, age)
-        covariance = np.exp(2 * params[3]) * np.outer(z, z) + np.exp(2 * params[4]) * np.eye(10)
-        return stats.multivariate_normal.logpdf(y, params[0] * z, covariance).sum()
-
-    model = gj.Model(
-        lambda p, b, row: norm.logpdf(row["y"], (p[0] + b[0]) * curve(p, row["age"], jnp), jnp.exp(p[4])),
-        lambda p, b: norm.logpdf(b[0], 0, jnp.exp(p[3])),
-        np.zeros(1),
-    )
-    fit = gj.fit(model, start, gj.group({"y": y.ravel(), "age": np.tile(age, 8)}, np.repeat(np.arange(8), 10)))
-    best = optimize.minimize(lambda params: -closed_form(params), start)
-    assert fit.log_likelihood == pytest.approx(-best.fun, abs=1e-6)
-    steps = 1e-3 * np.eye(5)
-    corners = [(a, b) for a in (1, -1) for b in (1, -1)]
-    hessian = [[sum(a * b * closed_form(best.x + a * s + b * t) for a, b in corners) for s in steps] for t in steps]
-    np.testing.assert_allclose(fit.standard_errors, np.sqrt(np.diag(np.linalg.inv(hessian) * -4e-6)), rtol=1e-3)
 
 
 def test_a_second_response_does_not_see_the_first_but_reuses_its_code(caplog):

@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import glmm_jax as gj
+from tests.formula.frames import example
 from tests.inference import fits
 
 # m <- lmer(Reaction ~ Days * arm + phase + (Days | Subject), uneven, REML = reml)
@@ -36,6 +37,17 @@ def test_satterthwaite_matches_lmertest(reml):
     assert_allclose(table.upper - table.estimate, stats.t.ppf(0.975, table.df) * table.se)
     assert_allclose(fit.anova().loc["phase"], expected["phase"], rtol=1e-4)
     assert_allclose(fit.test(["Days", "arm[T.y]"]).iloc[0], expected["joint"], rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_reml_with_weights_an_offset_and_an_aliased_column_matches_lmertest():
+    """m <- lmer(Reaction ~ Days + twice + arm + offset(Days^2) + (Days | Subject), d, weights = w)"""
+    d = example("sleepstudy").assign(w=1 + np.arange(180) % 5, twice=lambda d: 2 * d.Days, arm=lambda d: d.Subject % 3)
+    d = d[(d.index % 7 != 0) & (d.Days <= 2 + d.Subject % 9)]
+    fit = gj.glmm("Reaction ~ Days + twice + arm + offset(Days^2) + (Days | Subject)", d, precision="w", reml=True)
+    assert fit.log_likelihood == pytest.approx(-452.6796401, abs=1e-6)
+    expected = [[261.685207, 12.723464, 20.240296], [1.896128, 3.106198, 12.553527], [0.400758, 9.589724, 16.265426]]
+    assert_allclose(fit.coef_table()[["estimate", "se", "df"]], expected, rtol=1e-4)
 
 
 def test_degrees_of_freedom_of_classical_designs():

@@ -51,11 +51,25 @@ def test_curves():
     assert len(fits.wine().plot_curve("temp", scale="probability").lines) == 5
 
 
+def test_a_curve_runs_through_chosen_values_in_order():
+    fit = fits.sleep()
+    x, y = fit.plot_curve("Days", at={"Days": [9, 0, 4]}).lines[0].get_data()
+    assert list(x) == [0, 4, 9] and y == pytest.approx(fit.coef["Intercept"] + fit.coef["Days"] * np.array(x))
+    with pytest.raises(TypeError, match="one column"):
+        fit.plot_curve(["Days"])
+
+
 def test_profile_crosses_the_line_at_its_limits():
     (ax,) = fits.cbpp().plot_profile("sd")
     x, y = ax.lines[1].get_data()
     inside = x[y <= ax.lines[0].get_ydata()[0]]
     assert inside[[0, -1]] == pytest.approx([0.3460, 1.0999], abs=0.01)  # lme4's confint(m, "theta_")
+    with pytest.raises(ValueError, match=r"level must be .* not 95\."):
+        fits.cbpp().plot_profile("sd", level=95)
+    with pytest.raises(ValueError, match="nothing to plot"):
+        fits.cbpp().plot_profile([])
+    with pytest.raises(ValueError, match=r"fit\.profile returns"):
+        fits.cbpp().plot_profile(fits.cbpp().confint())
 
 
 def test_a_gaussian_integrand_is_its_laplace_approximation():
