@@ -73,3 +73,15 @@ import glmm_jax
 print(*[name for name, value in before.items() if jax.config.values[name] != value])
 """
     assert output_of(code) == []
+
+
+def test_a_plain_formula_fit_loads_neither_formulaic_nor_scipy_submodules():
+    code = """
+import sys, pandas, glmm_jax
+frame = pandas.read_csv("examples/data/toenail.csv")
+str(glmm_jax.glmm("outcome ~ treatment + (1 | patientID)", frame, "binomial", method=glmm_jax.Laplace()).summary())
+print(*sys.modules)
+"""
+    modules = set(output_of(code))
+    assert "glmm_jax.formula.report" in modules
+    assert modules.isdisjoint(["formulaic", "scipy.sparse", "scipy.special", "scipy.stats"])

@@ -85,7 +85,7 @@ def _on_host(
     if subjects is not None:
         everyone, subjects = _table(subjects, labels, dtype)
         labels, codes = everyone, labelling.positions(labels, everyone, "subjects")[codes]
-    order = np.argsort(codes, kind="stable").astype(np.int32) if (codes[1:] < codes[:-1]).any() else None
+    order = _stable_order(codes) if (codes[1:] < codes[:-1]).any() else None
     if stream:
         rows = Store.of(jax.tree.map(lambda x: x if is_mapped(x) else x.copy(), rows), order, None, True, dtype)
     else:  # a copy, for the device may share memory with its input, which the caller can still change
@@ -101,6 +101,11 @@ def _on_host(
         level_tables=tuple((name, labelling.LabelTable(levels[name])) for name in sorted(levels)),
         row_table=row_table,
     )
+
+
+def _stable_order(codes: np.ndarray) -> np.ndarray:
+    """Sorting each code with its position in the low bits is several times faster than a stable `argsort`."""
+    return np.sort(codes.astype(np.int64) << 32 | np.arange(len(codes))).astype(np.int32)
 
 
 def _should_stream(columns: list[Any], dtype: np.dtype, devices: list[Any]) -> bool:

@@ -53,8 +53,8 @@ def encode(labels: np.ndarray, argument: str) -> tuple[np.ndarray, np.ndarray]:
         return np.array(ordered) if plain else np.fromiter(ordered, object), np.argsort(order)[codes]
     _refuse_missing(labels != labels, argument)
     if labels.size and (labels[1:] >= labels[:-1]).all():
-        is_new = np.concatenate([[True], labels[1:] != labels[:-1]])
-        return labels[is_new], np.cumsum(is_new) - 1
+        bounds = np.flatnonzero(np.concatenate([[True], labels[1:] != labels[:-1], [True]]))
+        return labels[bounds[:-1]], np.arange(len(bounds) - 1).repeat(np.diff(bounds))
     return np.unique(labels, return_inverse=True)
 
 

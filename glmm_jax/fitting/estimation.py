@@ -15,6 +15,7 @@ from glmm_jax.engine.processes import failing_together
 from glmm_jax.engine.rules import Rule, points_for
 from glmm_jax.fitting.ascent import ascend
 from glmm_jax.fitting.auto import Auto
+from glmm_jax.fitting.information import KnownBlock
 from glmm_jax.fitting.objective import Objective
 from glmm_jax.fitting.parameters import Parameters
 from glmm_jax.fitting.progress import Progress
@@ -39,6 +40,7 @@ def estimate(
     resume: Any = None,
     progress: bool | None = None,
     other_starts: OtherStarts | None = None,
+    known: KnownBlock | None = None,
 ) -> Estimate:
     several = isinstance(data, GroupedData) and data.spans_processes
     with failing_together(several), jax.enable_x64(True):
@@ -47,7 +49,7 @@ def estimate(
         trail = Trail(parameters, resume)
     settings = Settings(method, log_prior, optimizer, max_steps)
     with trail, failing_together(several):
-        return estimate_with(model, parameters, data, settings, progress, trail=trail, other_starts=other_starts)
+        return estimate_with(model, parameters, data, settings, progress, trail, other_starts, known)
 
 
 def check_settings(model: Model, data: GroupedData, settings: Settings) -> None:
@@ -71,6 +73,7 @@ def estimate_with(
     progress: bool | None = False,
     trail: Trail | None = None,
     other_starts: OtherStarts | None = None,
+    known: KnownBlock | None = None,
 ) -> Estimate:
     check_settings(model, data, settings)
     method, optimizer, max_steps = settings.method, settings.optimizer, settings.max_steps
@@ -79,11 +82,11 @@ def estimate_with(
         with Progress(progress) as bar, Objective(model, parameters, data, settings.log_prior) as objective:
             trail = trail or Trail(parameters)
             objective.on_evaluation = trail.followed_by(bar)
-            begin = partial(Rounds, objective, parameters, method, climb, max_steps, trail)
+            begin = partial(Rounds, objective, parameters, method, climb, max_steps, trail, known)
             found = (first := begin()).run()
             if other_starts and found.covariance is not None and first.steps_left and not first.trapped:
                 higher = scout(objective, first.point, found.covariance, other_starts, first.ladder is not None)
-                other = higher and begin().run_from(higher)
+                other = higher and begin(higher).run()
                 if other and other.converged and other.log_likelihood + other.log_prior > first.point.value:
                     found = other
             return replace(found, settings=settings, evaluations=objective.evaluations)

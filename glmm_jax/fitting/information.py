@@ -4,7 +4,9 @@ Differences reuse the compiled gradient and warm modes, where a second derivativ
 times the fit's whole compilation. Steps are fractions of a standard error, so the parameters' scales do not matter.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +16,13 @@ from glmm_jax.fitting.objective import Objective, Point
 
 MANY_GROUPS = 2000  # from here log L is so nearly quadratic that one-sided differences do
 _MANY_POINTS = 10**7  # rows times points, from which they must
+
+
+class KnownBlock(NamedTuple):
+    """Entries of θ whose curvature has a closed form, so that no differences need be taken along them."""
+
+    places: np.ndarray
+    information: Callable[[np.ndarray], np.ndarray]  # of θ
 
 
 @dataclass(frozen=True)
@@ -38,19 +47,24 @@ def first_metric(point: Point, objective: Objective) -> DenseMetric:
     return metric
 
 
-def measure(objective: Objective, point: Point, metric: DenseMetric, rough: bool = False) -> Information:
+def measure(
+    objective: Objective, point: Point, metric: DenseMetric, known: KnownBlock | None = None, rough: bool = False
+) -> Information:
     """Also resets `metric` to the result."""
     single = objective.data.dtype == np.float32
     large = objective.n_groups >= MANY_GROUPS or objective.cost(point.rule) >= _MANY_POINTS
     sides = (1,) if (large or rough) and not single else (1, -1)
     fraction, effort = 0.1 if single else 1e-3 * len(sides), NEARBY if large else Effort()
+    places, block = (known.places, known.information(point.theta)) if known else (np.zeros(0, int), np.zeros((0, 0)))
+    n = len(point.theta) - len(places)
     for _ in range(3):
-        basis, flat = _basis(metric.information, units(point.theta))
-        steps = np.concatenate([side * fraction * basis.T for side in sides])
-        moved = objective.gradients(point.theta + steps, point, effort).reshape(len(sides), *basis.shape)
+        basis, flat = _basis(metric.information, units(point.theta), places)
+        steps = np.concatenate([side * fraction * basis.T[:n] for side in sides])
+        moved = objective.gradients(point.theta + steps, point, effort).reshape(len(sides), n, len(basis))
         changes = (moved - point.gradient) * np.array(sides)[:, None, None]
-        known = np.isfinite(changes)
-        curvature = -np.where(known, changes, 0).sum(0) / np.maximum(known.sum(0), 1) @ basis / fraction
+        found = np.isfinite(changes)
+        curvature = -np.where(found, changes, 0).sum(0) / np.maximum(found.sum(0), 1) @ basis / fraction
+        curvature = np.block([[curvature], [curvature[:, n:].T, basis[places, n:].T @ block @ basis[places, n:]]])
         # The slope along a flat direction is mostly rounding, so its cross terms come from stepping along it.
         curvature = np.where(~flat[:, None] & flat, curvature.T, curvature)
         values, vectors = np.linalg.eigh((curvature + curvature.T) / 2)
@@ -63,13 +77,14 @@ def measure(objective: Objective, point: Point, metric: DenseMetric, rough: bool
     return information
 
 
-def _basis(information: np.ndarray, size: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _basis(information: np.ndarray, size: np.ndarray, last: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Conjugate directions of one standard error, and which were cut to the parameters' own size for being flat.
 
     They are triangular, best determined parameter first, so that a flat one has no part in the others' directions.
+    The last directions move only the parameters `last`.
     """
     root = inverse_root(information)
-    order = np.argsort(-np.linalg.norm(root, axis=1) / size)
+    order = np.lexsort((-np.linalg.norm(root, axis=1) / size, np.isin(np.arange(len(size)), last)))
     basis = np.empty_like(root)
     basis[order] = np.linalg.qr(root[order].T).R.T
     excess = np.abs(basis / size[:, None]).max(axis=0, initial=0)

@@ -12,7 +12,7 @@ from glmm_jax.fitting import plateaus
 from glmm_jax.fitting.ascent import ascend
 from glmm_jax.fitting.auto import Auto, Ladder, sampling_error
 from glmm_jax.fitting.folds import FoldWatch
-from glmm_jax.fitting.information import MANY_GROUPS, Information, first_metric, measure
+from glmm_jax.fitting.information import MANY_GROUPS, Information, KnownBlock, first_metric, measure
 from glmm_jax.fitting.metrics import DenseMetric, Metric
 from glmm_jax.fitting.objective import Objective, Point
 from glmm_jax.fitting.other_modes import search_again
@@ -34,6 +34,8 @@ class Rounds:
         climb: Callable[..., tuple[Point, int]],
         max_steps: int,
         trail: Trail,
+        known: KnownBlock | None = None,
+        point: Point | None = None,
     ) -> None:
         self.objective, self.parameters, self.climb, self.steps_left = objective, parameters, climb, max_steps
         if isinstance(method, Auto) and objective.data.crossed:
@@ -47,11 +49,8 @@ class Rounds:
         if isinstance(method, Quadrature) and objective.count_points(method) > 20 and objective.cost(method) > _COSTLY:
             self.last_rule = method if climb is ascend and max_steps > 100 and not self.resumes_near_maximum else None
         rule = Ladder.first_rule if isinstance(method, Auto) or self.last_rule else method
-        self.point = self._usable(*objective.from_modes(start, rule, [None]))
-        if not start.all():  # some libraries' gradients are wrong at a logit of exactly zero
-            nudged = objective(start + 1e-30 * np.sqrt(np.arange(2, size + 2)), self.point)
-            self.point = nudged if np.isfinite(nudged.value) else self.point
-        self.metric = self._first_metric()
+        self.point = point or self._first_point(start, rule)
+        self.metric, self.known = self._first_metric(), known
         # Standard errors are measured where the ascent stops, and vary less with θ the more subjects there are.
         self.tolerance = float(np.clip(1e-11 * objective.n_groups, 1e-10, 1e-6))
         self.limit = _CONVERGED
@@ -65,10 +64,6 @@ class Rounds:
         self.information: Information | None = None
         self.flat: dict[int, plateaus.Flatness] = {}
         self.at_saddle = self.trapped = False
-
-    def run_from(self, point: Point) -> Estimate:
-        self.point, self.metric = point, first_metric(point, self.objective)
-        return self.run()
 
     def run(self) -> Estimate:
         if self.ladder is not None:
@@ -95,6 +90,13 @@ class Rounds:
         else:
             self._measure()
         return self._result()
+
+    def _first_point(self, start: np.ndarray, rule: Rule) -> Point:
+        if not start.all():  # some libraries' gradients are wrong at a logit of exactly zero
+            (nudged,) = self.objective.from_modes(start + 1e-30 * np.sqrt(np.arange(2, len(start) + 2)), rule, [None])
+            if np.isfinite(nudged.value):
+                return nudged
+        return self._usable(*self.objective.from_modes(start, rule, [None]))
 
     def _approach(self, rule: Rule) -> None:
         start = self.point
@@ -155,7 +157,7 @@ class Rounds:
 
     def _measure(self) -> None:
         if isinstance(self.metric, DenseMetric):
-            self.information, self.flat = measure(self.objective, self.point, self.metric), {}
+            self.information, self.flat = measure(self.objective, self.point, self.metric, self.known), {}
 
     def _leave_false_maximum(self) -> bool:
         if self.information is None or not isinstance(self.metric, DenseMetric):

@@ -6,6 +6,7 @@ independent normal observation, so the same model fits them, and the scores stil
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -18,12 +19,13 @@ from glmm_jax.engine.model import Model
 from glmm_jax.engine.pure import Pure
 from glmm_jax.engine.tracing import MAX_UNROLLED
 from glmm_jax.families import Family, get_family
+from glmm_jax.fitting.information import KnownBlock
+from glmm_jax.fitting.parameters import Parameters
 from glmm_jax.fitting.records import Estimate
-from glmm_jax.formula.model import build_model, is_linear
+from glmm_jax.formula.model import build_model, effect_spans, is_linear
 from glmm_jax.formula.submodels import Submodel
 from glmm_jax.formula.whitening import Basis
 
-_MIN_ROWS = 10_000
 _MAX_COLUMNS = 100
 _ROUNDING = 1e-13  # of a column's sum of squares
 _MIN_RESIDUAL = 1e-5  # as a share of the response's sum of squares; less would be lost to cancellation
@@ -34,22 +36,20 @@ class Compressed(NamedTuple):
 
     model: Model
     data: GroupedData
-    start: dict[str, Any]  # moment estimates of some parameters
+    start: dict[str, Any]
+    known: KnownBlock  # that of the fixed effects
 
 
-def compress(family: Family, submodels: dict[str, Submodel], data: GroupedData) -> Compressed | None:
-    """None unless the model is linear, with one factor and one σ, and has rows enough to gain."""
+def compress(
+    family: Family, submodels: dict[str, Submodel], data: GroupedData, start: dict[str, Any]
+) -> Compressed | None:
+    """None unless the model is linear, with one factor and one σ, and has more rows than effects."""
     if not (is_linear(family, submodels) and family is get_family(family.name)) or data.factors is not None:
         return None
     mean, dispersion = submodels["mean"], submodels["dispersion"]
     p, q = mean.basis.size, sum(e.basis.size for e in mean.effects)
     one_sigma = dispersion.basis.constant and dispersion.basis.size == 1 and dispersion.offset is None
-    if not (
-        one_sigma
-        and 0 < q <= MAX_UNROLLED
-        and p <= _MAX_COLUMNS
-        and data.n_rows >= max(_MIN_ROWS, 3 * q * data.n_subjects)
-    ):
+    if not (one_sigma and 0 < q <= MAX_UNROLLED and p <= _MAX_COLUMNS and data.n_rows > q * data.n_subjects):
         return None
     rows, weights, sizes = jax.tree.map(np.asarray, (data.rows, data.weights, data.counts))
     bounds = np.concatenate([[0], np.cumsum(sizes)])
@@ -68,10 +68,17 @@ def compress(family: Family, submodels: dict[str, Submodel], data: GroupedData) 
     table[n:, 0, q:-1], table[n:, 0, -1] = stand_ins, 1
     all_weights, variance = np.append(weights, spare * shares), rest[-1, -1] ** 2 / spare
     constant = _constant(family, rows, weights, bounds) / (all_weights.sum() * q)
-    start = {"dispersion": 0.5 * np.log(variance) - dispersion.origin}
+    start = start | {"dispersion": 0.5 * np.log(variance) - dispersion.origin}
     if [e.structure.name for e in mean.effects] == ["us"] and n >= 10 * q:
         start["random"] = {"mean": [_factor_by_moments(own, variance, mean.unit)], "dispersion": []}
-    return Compressed(*_problem(submodels, table.reshape(-1, q + p + 2), all_weights, constant), start)
+    products, parameters = (
+        partial(_generalised, submodels, own, weights, rest),
+        Parameters(start, None, None, data.dtype),
+    )
+    first = products(start)
+    start["mean"] = np.linalg.lstsq(first[:p, :p], first[:p, p])[0] / mean.unit
+    known = KnownBlock(parameters.places["mean"], lambda x: mean.unit**2 * products(parameters.to_params(x))[:p, :p])
+    return Compressed(*_problem(submodels, table.reshape(-1, q + p + 2), all_weights, constant), start, known)
 
 
 def for_original(found: Estimate, data: GroupedData) -> Estimate:
@@ -130,6 +137,22 @@ def _stand_ins(factor: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     nodes, shares = np.sqrt(3) * np.array([-1.0, 0.0, 1.0]), np.array([1, 4, 1]) / (6 * len(explained))
     rows = np.sqrt(len(explained)) * explained[:, None] + np.outer(nodes, factor[-1])
     return rows.reshape(-1, len(factor)), np.tile(shares, len(explained))
+
+
+def _generalised(
+    submodels: dict[str, Submodel], own: np.ndarray, weights: np.ndarray, rest: np.ndarray, params: Any
+) -> np.ndarray:
+    """[X y]ᵀ V⁻¹ [X y]. A group's own rows have V = σ² I + Z L Lᵀ Zᵀ."""
+    mean, q = submodels["mean"], len(own)
+    variance, factor = np.exp(2 * (submodels["dispersion"].origin + params["dispersion"])), np.zeros((q, q))
+    for span, effects, theta in zip(
+        effect_spans(submodels).values(), mean.effects, params["random"]["mean"], strict=True
+    ):
+        factor[span, span] = mean.unit * effects.structure.factor(theta)
+    loadings, rows = factor.T @ own[:, :q], own.copy()
+    rows[:, :q] = np.einsum("ikg,jkg->ijg", loadings, loadings) + variance * np.eye(q)[..., None]
+    whitened = _eliminate(rows, np.zeros(q))[:, q:]
+    return sum((row * weights) @ row.T for row in whitened) + rest.T @ rest / variance
 
 
 def _factor_by_moments(own: np.ndarray, variance: float, unit: float) -> np.ndarray:

@@ -46,6 +46,10 @@ def as_factor(column: pd.Series) -> Factor:
     if isinstance(column.dtype, np.dtype) and column.dtype.kind in "iu" and column.is_monotonic_increasing:
         numbers, codes = encode(column.to_numpy(), "")  # without hashing
         return Factor(codes, pd.Index(numbers))
+    if isinstance(column.dtype, pd.StringDtype):  # Python sorts text several times faster than NumPy
+        codes, levels = pd.factorize(column)
+        order = np.array(sorted(range(len(levels)), key=levels.tolist().__getitem__), int)
+        return replace(Factor(codes, levels).reordered(order), alphabetical=True)
     codes, levels = pd.factorize(column, sort=True)
     if levels.dtype.kind in "iub":
         levels = pd.Index(levels.to_numpy())

@@ -4,7 +4,6 @@ import warnings
 from functools import partial
 from typing import Any
 
-import jax
 import numpy as np
 
 from glmm_jax.engine.rules import Importance, Laplace, Rule, check_rule
@@ -152,13 +151,12 @@ def fit_design(
         method, exact = choose_method(design, is_linear(outcome.family, submodels), method, reml)
         model, data = build_model(outcome.family, submodels), build_data(design, outcome, submodels)
         log_prior = restriction(submodels, data) if reml else None
-        compressed = compress(outcome.family, submodels, data) if exact else None
+        start = start_params(submodels, shape)
+        compressed = compress(outcome.family, submodels, data, start) if exact else None
 
-    start = start_params(submodels, shape) | (compressed.start if compressed else {})
-    start = jax.tree.map(lambda x: x + 1e-30, start)  # a start with exact zeros would be evaluated twice
-    used, rows = compressed[:2] if compressed else (model, data)
+    used, rows, start, known = compressed or (model, data, start, None)
     options: dict[str, Any] = {"log_prior": log_prior, "max_steps": max_steps, "resume": resume, "progress": progress}
-    options["other_starts"] = other_starts(submodels, start, data.n_rows)
+    options |= {"other_starts": other_starts(submodels, start, data.n_rows), "known": known}
     found = narrowing(partial(estimate, used, data=rows, method=method, **options), start, outcome.family, used.concave)
     fit = FormulaFit(model, data, for_original(found, data), design, outcome, submodels, reml, exact)
     fit.for_totals = Fitted(used, rows, found)

@@ -9,6 +9,7 @@ import numpy as np
 
 from glmm_jax.engine.rules import Laplace
 from glmm_jax.families import Family
+from glmm_jax.fitting.parameters import Parameters
 from glmm_jax.fitting.records import Estimate
 from glmm_jax.fitting.scouting import OtherStarts
 from glmm_jax.formula.components import Component, fitted_components
@@ -47,9 +48,8 @@ def may_be_stuck(component: Component) -> bool:
 
 def other_starts(submodels: dict[str, Submodel], start: dict[str, Any], n_rows: int) -> OtherStarts:
     """With few groups, the likelihood of a covariance that is near its boundary can have several maxima."""
-    leaves, layout = jax.tree.flatten(start)
-    first = np.concatenate(leaves)
-    places = jax.tree.unflatten(layout, np.split(np.arange(len(first)), np.cumsum(list(map(len, leaves)))[:-1]))
+    parameters = Parameters(start, None, None, np.dtype(float))
+    first, places = parameters.start, parameters.places
 
     def starts(theta: np.ndarray, covariance: np.ndarray, points: int) -> list[np.ndarray]:
         found, small = [], n_rows <= _SMALL_ROWS and n_rows * points <= _SMALL_COST

@@ -151,7 +151,7 @@ def restored_formula(
     saved = record["predictors"]
     submodels = {role: _restored_submodel(saved[role], role, submodel, design) for role, submodel in fresh.items()}
     model, data = build_model(outcome.family, submodels), build_data(design, outcome, submodels)
-    parameters = Parameters(start_params(submodels, shape), None, None, data.dtype)
+    parameters = Parameters(start := start_params(submodels, shape), None, None, data.dtype)
     places: dict[str, Any] = {role: np.array(saved[role]["theta"], int) for role in submodels}
     places["random"] = {role: [np.array(term["theta"], int) for term in saved[role]["random"]] for role in submodels}
     order = np.concatenate(jax.tree.leaves(places | {"shape": np.array(record["shape"], int)}))
@@ -159,7 +159,7 @@ def restored_formula(
         result = result | {"modes": np.zeros((data.n_subjects, 1))}
     log_prior = restriction(submodels, data) if record["reml"] else None
     used, rows, reml, exact = model, data, bool(record["reml"]), bool(record["exact"])
-    if exact and (compressed := compress(outcome.family, submodels, data)):  # which adds subjects without effects
+    if exact and (compressed := compress(outcome.family, submodels, data, start)):  # which adds subjects
         used, rows = compressed.model, compressed.data
         result = result | {"modes": np.pad(result["modes"], [(0, rows.n_subjects - data.n_subjects), (0, 0)])}
     found = saving.restored_estimate(result, used, rows, parameters, order, log_prior, method)

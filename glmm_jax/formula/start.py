@@ -67,8 +67,8 @@ def start_submodels(
                 )
             unit = float(np.abs(eta).max()) or 1.0
         between, within = _variance_shares(design, residuals)
-        if family.dispersion in ("sigma", "scale") and eta.std() > 0:
-            log_dispersion += np.log(within * unit / eta.std())
+        if family.dispersion in ("sigma", "scale") and (spread := eta.std()) > 0:
+            log_dispersion += np.log(within * unit / spread)
             log_dispersion += np.log(design.weights.get("precision", 1.0)).mean() / 2
         if len(design.groups) > 1 and not bounded:  # their variances then differ widely
             lone = {e: between.get(e.term.group) for e in mean.effects if e.basis.constant and e.basis.size == 1}

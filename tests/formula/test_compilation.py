@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from jax.scipy.stats import norm
 
 import glmm_jax as gj
 from tests.formula.frames import clustered
@@ -28,3 +29,29 @@ def test_a_fit_compiles_two_programs_and_what_follows_it_none(simulate):
         assert fit(simulate(2, 40), method=gj.Quadrature(9)).converged
         assert np.isfinite(first.confint("profile", parameters="x").to_numpy()).all()
         assert len(compiled) == 2
+
+
+def test_linear_models_share_code_whatever_the_sizes_of_their_groups():
+    def fit(frame):
+        return gj.glmm("y ~ x + z + (1 | g)", frame).converged
+
+    assert fit(clustered(0, 40))
+    with compilations() as compiled:
+        assert fit(clustered(1, 9000)) and fit(ragged(2, 40))
+    assert compiled == []
+
+
+def test_a_kept_trace_holds_no_numbers_of_its_data():
+    frame = clustered(0, 40)
+    first, second = (gj.glmm("y ~ x + z + (1 | g)", frame.assign(y=k * frame.y + k)) for k in (1, 50))
+    np.testing.assert_allclose(second.coef, 50 * first.coef, rtol=1e-6)
+    np.testing.assert_allclose(second.log_likelihood, first.log_likelihood - len(frame) * np.log(50), atol=1e-8)
+
+
+def test_a_family_of_the_user_is_traced_anew():
+    known = {"sd": 1.0}
+    family = gj.families.define_family("known", lambda y, row: norm.logpdf(y, row.eta, known["sd"]), log_concave=True)
+    errors = []
+    for known["sd"] in (1.0, 3.0):
+        errors.append(gj.glmm("y ~ 1", clustered(0, 40), family).coef_se.iloc[0])
+    np.testing.assert_allclose(errors, np.array([1, 3]) / np.sqrt(len(clustered(0, 40))), rtol=1e-6)

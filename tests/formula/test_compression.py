@@ -22,7 +22,7 @@ def frame(between=1.0, groups=300):
 
 def both(monkeypatch, *arguments, **options):
     fit = gj.glmm(*arguments, **options)
-    monkeypatch.setattr(compression, "_MIN_ROWS", np.inf)
+    monkeypatch.setattr(compression, "_MAX_COLUMNS", -1)
     return fit, gj.glmm(*arguments, **options)
 
 
@@ -70,3 +70,16 @@ def test_rows_stay_whole_where_cross_products_would_cancel():
     fit = gj.glmm("y ~ x + v + level + (1 + x | g)", frame(between=1e4))
     assert fit.converged and fit.for_totals.data is fit.data
     assert_allclose(fit.family_params["sigma"], np.sqrt(np.log(4) / 1.5), rtol=0.03)
+
+
+def test_stand_ins_have_the_cross_products_and_a_normal_fourth_moment():
+    factor = np.triu(np.random.default_rng(0).normal(size=(4, 4)))
+    rows, shares = compression._stand_ins(factor)
+    assert_allclose((rows.T * shares) @ rows, factor.T @ factor, atol=1e-14)
+    residuals = rows @ np.linalg.inv(factor)[:, -1]
+    assert_allclose([shares @ residuals**k for k in range(5)], [1, 0, 1, 0, 3], atol=1e-12)
+
+
+def test_fixed_effects_cost_no_evaluations():
+    fit = gj.glmm("y ~ x + v + level + (1 + x | g)", frame(groups=2500))
+    assert fit.converged and fit.estimate.evaluations < len(fit.estimate.theta) + 4

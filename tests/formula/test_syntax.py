@@ -1,5 +1,6 @@
 """The grammar, the algebra of terms, and what a formula may not do."""
 
+import itertools
 from contextlib import suppress
 
 import formulaic
@@ -180,3 +181,12 @@ def test_any_text_builds_or_gets_a_clear_error(text):
 def test_any_expression_builds_or_gets_a_clear_error(text):
     for template in ["y ~ {}", "y ~ I({})", "{} ~ 1", "y ~ ({} | g)", "y ~ (1 | {})", "y ~ ar1(0 + {} | g)"]:
         build_or_refuse(template.format(text))
+
+
+def test_contrasts_are_those_of_formulaic_whichever_terms_are_present():
+    frame = sample().assign(k=lambda frame: np.resize(["p", "q", "r"], len(frame)))
+    products = [":".join(term) for size in (1, 2, 3, 4) for term in itertools.permutations("fhkx", size)]
+    rng = np.random.default_rng(0)
+    for _ in range(60):
+        terms = " + ".join([rng.choice(["0", "1"]), *rng.choice(products, rng.integers(1, 6))])
+        assert fixed(f"y ~ {terms}", frame).all_names == list(formulaic.model_matrix(terms, frame).columns), terms
