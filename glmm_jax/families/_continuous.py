@@ -14,8 +14,9 @@ from jax.scipy.special import betainc, gammainc, gammaincc, ndtr
 from ._counts import HUGE_SIZE
 from ._define import define_family
 from ._links import PROBIT, Link, log_between
+from ._log_gamma import stirling_error
 from ._records import POSITIVE, Family, Inputs, Limit
-from ._special import LOG_2PI, log_normal_cdf, softplus, stirling_error
+from ._special import LOG_2PI, log_normal_cdf, softplus
 
 
 def _log_spread(values: np.ndarray) -> float:

@@ -9,15 +9,9 @@ from jax.scipy.special import betainc, gammainc, gammaincc
 
 from ._define import define_family
 from ._links import Link
+from ._log_gamma import log_factorial_excess, log_multichoose
 from ._records import COUNTS, Family, Inputs, Limit
-from ._special import (
-    log_factorial_excess,
-    log_gumbel_cdf,
-    log_multichoose,
-    log_sigmoid_pair,
-    log_softplus,
-    sigmoid_pair,
-)
+from ._special import log_gumbel_cdf, log_sigmoid_pair, log_softplus, sigmoid_pair
 
 # Past this size betainc loses more digits than the limiting distribution does.
 HUGE_SIZE = 1e8

@@ -8,8 +8,9 @@ from jax.scipy.special import betainc
 
 from ._define import define_family
 from ._links import Link
+from ._log_gamma import log_multichoose, stirling_error
 from ._records import SUCCESSES, UNIT_INTERVAL, Family, Inputs, Limit, trials_or_one
-from ._special import LOG_2PI, log1mexp, log_multichoose, stirling_error
+from ._special import LOG_2PI, log1mexp
 
 
 def _bernoulli_variance(link: Link, row: Inputs) -> Array:

@@ -5,7 +5,7 @@ from the branch that was not taken.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -13,11 +13,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-LOG_2PI = math.log(2 * math.pi)
+from glmm_jax.engine.fast_math import polynomial
 
-# Stirling's series in 1/x, 1/x³, ..., used from x = 8.
-_STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
-_STIRLING_FROM = 8
+LOG_2PI = math.log(2 * math.pi)
+NEAR_ZERO = 0.01
+
 # log(|x| Φ(x) / φ(x)) in 1/x², 1/x⁴, ..., used below x = -15.
 _NORMAL_TAIL = (-1, 5 / 2, -37 / 3, 353 / 4, -4081 / 5, 55205 / 6, -854197 / 7, 14876033 / 8)
 _NORMAL_TAIL_BELOW = -15.0
@@ -25,14 +25,7 @@ _NORMAL_TAIL_BELOW = -15.0
 _NEGLIGIBLE = -37.0
 
 
-def _polynomial(coefficients: Sequence[float], x: Array) -> Any:
-    total: Any = coefficients[-1]
-    for coefficient in coefficients[-2::-1]:
-        total = total * x + coefficient
-    return total
-
-
-def _falling(power: int, order: int) -> int:
+def falling(power: int, order: int) -> int:
     """The factor that `order` derivatives bring down from x^power."""
     return math.prod(power - k for k in range(order))
 
@@ -85,11 +78,15 @@ def log1mexp(x: Array) -> Array:
     return jnp.log(-jnp.expm1(x))
 
 
+def exp_remainder_near_zero(x: Array) -> Array:
+    """exp(x) - 1 - x by its series, for |x| below `NEAR_ZERO`."""
+    return x * x * polynomial([1 / math.factorial(k) for k in range(2, 8)], x)
+
+
 @jax.custom_jvp
 def exp_remainder(x: Array) -> Array:
     """exp(x) - 1 - x, to full relative precision near zero, as is its slope."""
-    series = x * x * _polynomial([1 / math.factorial(k) for k in range(2, 8)], x)
-    return jnp.where(jnp.abs(x) < 0.01, series, jnp.expm1(x) - x)
+    return jnp.where(jnp.abs(x) < NEAR_ZERO, exp_remainder_near_zero(x), jnp.expm1(x) - x)
 
 
 exp_remainder.defjvps(lambda dx, _, x: jnp.expm1(x) * dx)
@@ -124,8 +121,8 @@ def _log_normal_cdf_derivative(order: int) -> Callable[[Array], Array]:
         beyond = 0.5 * jax.lax.erfc(jnp.abs(x) * math.sqrt(0.5))
         cdf = jnp.where(x < 0, beyond, 1 - beyond)
         inverse = 1 / x
-        terms = [c * _falling(-2 * k, order) for k, c in enumerate(_NORMAL_TAIL, 1)]
-        series = _polynomial(terms, inverse**2) * inverse ** (order + 2)
+        terms = [c * falling(-2 * k, order) for k, c in enumerate(_NORMAL_TAIL, 1)]
+        series = polynomial(terms, inverse**2) * inverse ** (order + 2)
         if order == 0:
             rest = jnp.where(far, series - 0.5 * (x * x + LOG_2PI), jnp.where(x < 0, 0, (1 - cdf) - beyond))
             return jnp.log(jnp.where(far, -inverse, cdf)) + rest
@@ -135,7 +132,7 @@ def _log_normal_cdf_derivative(order: int) -> Callable[[Array], Array]:
             square = sum(math.comb(n, k) * r[k] * r[n - k] for k in range(n + 1))
             r.append(-x * r[n] - square - (n * r[n - 1] if n else 0))
         parabola = x if order == 1 else float(order == 2)
-        return jnp.where(far, series - parabola - _falling(-1, order - 1) * inverse**order, r[-1])
+        return jnp.where(far, series - parabola - falling(-1, order - 1) * inverse**order, r[-1])
 
     derivative.defjvps(lambda dx, _, x: _log_normal_cdf_derivative(order + 1)(x) * dx)
     return derivative
@@ -144,53 +141,3 @@ def _log_normal_cdf_derivative(order: int) -> Callable[[Array], Array]:
 def log_normal_cdf(x: Array) -> Array:
     """log Φ(x). The third derivative of `jax.scipy.special.log_ndtr` is several percent wrong below -20."""
     return _log_normal_cdf_derivative(0)(x)
-
-
-@cache
-def _scaled_stirling_derivative(order: int) -> Callable[[Array], Array]:
-    """xⁿ S⁽ⁿ⁾(x) as a function of log x, which stays in range for every x."""
-
-    @jax.custom_jvp
-    @jax.jit
-    def derivative(log_x: Array) -> Array:
-        # Small x moves up to z = x + 8 by Γ(z) = x (x + 1) ... (x + 7) Γ(x).
-        x = jnp.exp(log_x)
-        small = x < _STIRLING_FROM
-        z = jnp.where(small, x + _STIRLING_FROM, x)
-        inverse = 1 / z
-        terms = [c * _falling(-2 * k - 1, order) for k, c in enumerate(_STIRLING)]
-        series = _polynomial(terms, inverse**2) * inverse
-        steps = [x + k for k in range(1, _STIRLING_FROM)]
-        if order == 0:
-            shift = (z - 0.5) * jnp.log(z) - (x + 0.5) * log_x - _STIRLING_FROM - jnp.log(math.prod(steps))
-            return series + jnp.where(small, shift, 0)
-        ratio = x * inverse
-        logs = _falling(-1, order - 1) * (0.5 * ratio**order + 0.5 + sum((x / step) ** order for step in steps))
-        leading = jnp.log(z) - log_x if order == 1 else _falling(-1, order - 2) * (ratio ** (order - 1) - 1)
-        return jnp.where(small, series * ratio**order + x * leading - logs, series)
-
-    derivative.defjvps(lambda dx, value, x: (order * value + _scaled_stirling_derivative(order + 1)(x)) * dx)
-    return derivative
-
-
-def stirling_error(log_x: Array) -> Array:
-    """S(x) = log Γ(x) - (x - ½) log x + x - ½ log 2π, given log x.
-
-    Densities written with S in place of log Γ have no large terms that cancel.
-    """
-    return _scaled_stirling_derivative(0)(log_x)
-
-
-def log_factorial_excess(y: Array) -> Array:
-    """log y! - y log y + y, for y > 0."""
-    log_y = jnp.log(y)
-    return 0.5 * (LOG_2PI + log_y) + stirling_error(log_y)
-
-
-def log_multichoose(log_size: Array, y: Array) -> Array:
-    """log Γ(size + y) - log Γ(size) - log y!, accurate for any ratio of size to y."""
-    positive = jnp.where(y > 0, y, 1)
-    log_share, log_rest = log_sigmoid_pair(jnp.log(positive) - log_size)
-    errors = stirling_error(log_size - log_rest) - stirling_error(log_size)
-    value = (0.5 - jnp.exp(log_size)) * log_rest - positive * log_share + errors - log_factorial_excess(positive)
-    return jnp.where(y > 0, value, 0)
