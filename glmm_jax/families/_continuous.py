@@ -16,6 +16,7 @@ from ._define import define_family
 from ._links import PROBIT, Link, log_between
 from ._log_gamma import stirling_error
 from ._records import POSITIVE, Family, Inputs, Limit
+from ._sampling import Random, Recipe, above_zero
 from ._special import LOG_2PI, log_normal_cdf, softplus
 
 
@@ -38,8 +39,8 @@ def _normal_log_interval(lower: Array, upper: Array, location: Array, row: Input
     return log_between(PROBIT, lower, upper, has_lower, has_upper)
 
 
-def _normal_noise(key: Array, row: Inputs) -> Array:
-    return jnp.exp(row.log_dispersion) * jax.random.normal(key, row.rows)
+def _normal(random: Random, location: Any, sd: Any) -> Any:
+    return location + sd * random.normal()
 
 
 def gaussian(link: Link) -> Family:
@@ -51,7 +52,7 @@ def gaussian(link: Link) -> Family:
         variance=lambda row: jnp.exp(2 * row.log_dispersion),
         cdf=lambda y, row: ndtr(_standardised(y, link.inverse(row.eta), row)),
         survival=lambda y, row: ndtr(-_standardised(y, link.inverse(row.eta), row)),
-        sample=lambda key, row: link.inverse(row.eta) + _normal_noise(key, row),
+        sample=Recipe(lambda row: (link.inverse(row.eta), jnp.exp(row.log_dispersion)), _normal),
         log_interval=lambda lower, upper, row: _normal_log_interval(lower, upper, link.inverse(row.eta), row),
         start_dispersion=_log_spread,
         precision_power=-0.5,
@@ -78,7 +79,10 @@ def lognormal(link: Link) -> Family:
         variance=lambda row: mean(row) ** 2 * jnp.expm1(jnp.exp(2 * row.log_dispersion)),
         cdf=lambda y, row: ndtr(_standardised(jnp.log(y), link.log_mean(row.eta), row)),
         survival=lambda y, row: ndtr(-_standardised(jnp.log(y), link.log_mean(row.eta), row)),
-        sample=lambda key, row: jnp.exp(link.log_mean(row.eta) + _normal_noise(key, row)),
+        sample=Recipe(
+            lambda row: (link.log_mean(row.eta), jnp.exp(row.log_dispersion)),
+            lambda random, location, sd: random.xp.exp(_normal(random, location, sd)),
+        ),
         log_interval=log_interval,
         start_dispersion=lambda y: _log_spread(np.log(y)),
         precision_power=-0.5,
@@ -112,8 +116,8 @@ def student_t(link: Link) -> Family:
         tail = 0.5 * jnp.where(jnp.abs(z) < 1, central, outer)
         return jnp.where(z < 0, tail, 1 - tail)
 
-    def sample(key: Array, row: Inputs) -> Array:
-        return link.inverse(row.eta) + jnp.exp(row.log_dispersion) * jax.random.t(key, jnp.exp(row.shape[0]), row.rows)
+    def draw(random: Random, location: Any, scale: Any, half_df: Any) -> Any:
+        return _normal(random, location, scale * random.xp.sqrt(half_df / random.gamma(half_df)))
 
     def log_robust_spread(y: np.ndarray) -> Any:
         deviations = np.abs(y - np.median(y))
@@ -127,7 +131,9 @@ def student_t(link: Link) -> Family:
         shape={"df": (math.log(5), jnp.exp)},
         variance=variance,
         cdf=cdf,
-        sample=sample,
+        sample=Recipe(
+            lambda row: (link.inverse(row.eta), jnp.exp(row.log_dispersion), jnp.exp(row.shape[0]) / 2), draw
+        ),
         start_dispersion=log_robust_spread,
         precision_power=-0.5,
         limit=Limit("shape", 1, "gaussian"),
@@ -146,10 +152,6 @@ def gamma(link: Link) -> Family:
     def rate(row: Inputs) -> Array:
         return jnp.exp(row.log_dispersion - link.log_mean(row.eta))
 
-    def sample(key: Array, row: Inputs) -> Array:
-        draws = jax.random.gamma(key, jnp.exp(row.log_dispersion), row.rows) / rate(row)
-        return jnp.maximum(draws, jnp.finfo(draws.dtype).tiny)
-
     return define_family(
         "gamma",
         log_density,
@@ -159,7 +161,10 @@ def gamma(link: Link) -> Family:
         variance=lambda row: link.inverse(row.eta) / rate(row),
         cdf=lambda y, row: gammainc(jnp.exp(row.log_dispersion), y * rate(row)),
         survival=lambda y, row: gammaincc(jnp.exp(row.log_dispersion), y * rate(row)),
-        sample=sample,
+        sample=Recipe(
+            lambda row: (jnp.exp(row.log_dispersion), rate(row)),
+            lambda random, shape, rate: above_zero(random, random.gamma(shape) / rate),
+        ),
         start_dispersion=lambda y: -2 * _log_spread(y / y.mean()),
         precision_power=1.0,
         log_concave=link.name in ("log", "inverse"),
@@ -180,13 +185,11 @@ def inverse_gaussian(link: Link) -> Family:
         root = jax.lax.rsqrt(phi * y)
         return ndtr(root * (y / mean - 1)) + jnp.exp(2 / (phi * mean) + log_normal_cdf(-root * (y / mean + 1)))
 
-    def sample(key: Array, row: Inputs) -> Array:
+    def draw(random: Random, mean: Any, phi: Any) -> Any:
         # Michael, Schucany and Haas: a chi-squared draw fixes y / mean up to its reciprocal.
-        normal_key, choice_key = jax.random.split(key)
-        mean = link.inverse(row.eta)
-        half = 0.5 * mean * jnp.exp(row.log_dispersion) * jax.random.normal(normal_key, row.rows) ** 2
-        ratio = 1 + half + jnp.sqrt(half * (half + 2))
-        return mean * jnp.where(jax.random.uniform(choice_key, row.rows) * (1 + ratio) < 1, ratio, 1 / ratio)
+        half = 0.5 * mean * phi * random.normal() ** 2
+        ratio = 1 + half + random.xp.sqrt(half * (half + 2))
+        return mean * random.xp.where(random.uniform() * (1 + ratio) < 1, ratio, 1 / ratio)
 
     return define_family(
         "inverse_gaussian",
@@ -196,7 +199,7 @@ def inverse_gaussian(link: Link) -> Family:
         dispersion="phi",
         variance=lambda row: jnp.exp(row.log_dispersion + 3 * link.log_mean(row.eta)),
         cdf=cdf,
-        sample=sample,
+        sample=Recipe(lambda row: (link.inverse(row.eta), jnp.exp(row.log_dispersion)), draw),
         start_dispersion=lambda y: 2 * _log_spread(y / y.mean()) - np.log(y.mean()),
         precision_power=-1.0,
         log_concave=link.name in ("inverse", "inverse_squared"),

@@ -1,8 +1,8 @@
 """Poisson and negative binomial counts."""
 
 from collections.abc import Callable
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import betainc, gammainc, gammaincc
@@ -11,6 +11,7 @@ from ._define import define_family
 from ._links import Link
 from ._log_gamma import log_factorial_excess, log_multichoose
 from ._records import COUNTS, Family, Inputs, Limit
+from ._sampling import Random, Recipe
 from ._special import log_gumbel_cdf, log_sigmoid_pair, log_softplus, sigmoid_pair
 
 # Past this size betainc loses more digits than the limiting distribution does.
@@ -24,16 +25,23 @@ def poisson_log_density(y: Array, log_mean: Array) -> Array:
     return y * distance - centre * jnp.expm1(distance) - jnp.where(y > 0, log_factorial_excess(centre), 1)
 
 
-def poisson_draw(key: Array, mean: Array) -> Array:
-    """`jax.random.poisson` works in float32, so large means use the Cornish-Fisher quantile (error about 1/mean)."""
-    small_key, large_key = jax.random.split(key)
-    large = mean > 1e4
-    z = jax.random.normal(large_key, mean.shape, mean.dtype)
-    exact = jax.random.poisson(small_key, jnp.where(large, 1, mean))
-    return jnp.where(large, jnp.round(mean + jnp.sqrt(mean) * z + (z * z - 1) / 6), exact)
+def _positive_poisson(random: Random, mean: Any, nonzero: Any) -> Any:
+    """The first event of a Poisson process, given that it comes before time `mean`, and those that follow it."""
+    first = -random.xp.log1p(-random.uniform() * nonzero)
+    return 1 + random.poisson(random.xp.maximum(mean - first, 0))
+
+
+def _positive_gamma_poisson(random: Random, size: Any, scale: Any, nonzero: Any) -> Any:
+    """Likewise. No event comes before time t with probability (1 + t)^-size, and one at t updates the gamma rate."""
+    first = random.xp.expm1(-random.xp.log1p(-random.uniform() * nonzero) / size)
+    return 1 + random.poisson(random.gamma(size + 1) * random.xp.maximum(scale - first, 0) / (1 + first))
 
 
 def poisson(link: Link) -> Family:
+    def log_nonzero(row: Inputs) -> Array:
+        return log_gumbel_cdf(link.log_mean(row.eta))
+
+    positive = Recipe(lambda row: (link.inverse(row.eta), jnp.exp(log_nonzero(row))), _positive_poisson)
     return define_family(
         "poisson",
         lambda y, row: poisson_log_density(y, link.log_mean(row.eta)),
@@ -42,8 +50,8 @@ def poisson(link: Link) -> Family:
         variance=lambda row: link.inverse(row.eta),
         cdf=lambda y, row: gammaincc(y + 1, link.inverse(row.eta)),
         survival=lambda y, row: gammainc(y + 1, link.inverse(row.eta)),
-        sample=lambda key, row: poisson_draw(key, link.inverse(row.eta)),
-        log_nonzero=lambda row: log_gumbel_cdf(link.log_mean(row.eta)),
+        sample=Recipe(lambda row: (link.inverse(row.eta),), lambda random, mean: random.poisson(mean), positive),
+        log_nonzero=log_nonzero,
         log_concave=link.name != "inverse",
     )
 
@@ -65,15 +73,14 @@ def _gamma_poisson(
         exact = betainc(y + 1, jnp.where(at_limit, 1, size), p)
         return jnp.where(at_limit, gammainc(y + 1, link.inverse(row.eta)), exact)
 
-    def sample(key: Array, row: Inputs) -> Array:
-        log_size, log_scale = logs(row)
-        gamma_key, count_key = jax.random.split(key)
-        return poisson_draw(count_key, jax.random.gamma(gamma_key, jnp.exp(log_size), row.rows) * jnp.exp(log_scale))
-
     def log_nonzero(row: Inputs) -> Array:
         log_size, log_scale = logs(row)
         return log_gumbel_cdf(log_size + log_softplus(log_scale))
 
+    def size_and_scale(row: Inputs) -> tuple[Array, ...]:
+        return tuple(map(jnp.exp, logs(row)))
+
+    positive = Recipe(lambda row: (*size_and_scale(row), jnp.exp(log_nonzero(row))), _positive_gamma_poisson)
     return define_family(
         name,
         log_density,
@@ -82,7 +89,7 @@ def _gamma_poisson(
         dispersion=dispersion,
         variance=lambda row: link.inverse(row.eta) * (1 + jnp.exp(logs(row)[1])),
         survival=survival,
-        sample=sample,
+        sample=Recipe(size_and_scale, lambda random, size, scale: random.poisson(random.gamma(size) * scale), positive),
         log_nonzero=log_nonzero,
         log_concave=concave,
         limit=Limit("log_dispersion", direction, "poisson"),

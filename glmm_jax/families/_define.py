@@ -10,6 +10,7 @@ from jax import Array
 
 from ._links import Link, get_link
 from ._records import REAL, Family, Inputs, Limit, Support, trials_or_one
+from ._sampling import as_recipe
 from ._special import log1mexp
 from ._tabulated import Tabulated
 
@@ -140,11 +141,6 @@ def define_family(
     def interval_from_cdf(lower: Array, upper: Array, row: Inputs) -> Array:
         return jnp.log(lower_tail(upper, row) - lower_tail(lower, row))
 
-    def draw(key: Array, inputs: Inputs) -> Array:
-        inputs = prepare(inputs)
-        draws = (sample or table.sample)(key, inputs._replace(eta=jnp.broadcast_to(inputs.eta, inputs.rows)))
-        return jnp.where((inputs.eta > domain[0]) & (inputs.eta < domain[1]), draws, jnp.nan)
-
     def describe(log_dispersion: Any, shape: Any = ()) -> dict[str, Array]:
         named = {dispersion: jnp.exp(log_dispersion)} if dispersion else {}
         return named | {key: natural(shape[k]) for k, (key, (_, natural)) in enumerate(shapes.items())}
@@ -167,7 +163,7 @@ def define_family(
         variance=public(variance or table.variance),
         cdf=public(lower_tail),
         survival=public(upper_tail),
-        sample=draw,
+        sample=as_recipe(sample or table.sample).within(domain, prepare),
         log_nonzero=public(log_nonzero or nonzero_from_density),
         log_interval=public(within(domain, interval)) if interval else None,
         describe=describe,

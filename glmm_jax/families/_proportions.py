@@ -1,5 +1,7 @@
 """Families whose mean is a probability: binomial, beta-binomial and beta."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +12,7 @@ from ._define import define_family
 from ._links import Link
 from ._log_gamma import log_multichoose, stirling_error
 from ._records import SUCCESSES, UNIT_INTERVAL, Family, Inputs, Limit, trials_or_one
+from ._sampling import Random, Recipe, above_zero
 from ._special import LOG_2PI, log1mexp
 
 
@@ -23,6 +26,21 @@ def _beta_shapes(link: Link, row: Inputs) -> tuple[Array, Array]:
     return jnp.exp(log_p + row.log_dispersion), jnp.exp(log_q + row.log_dispersion)
 
 
+def _successes(random: Random, trials: Any, chance: Any) -> Any:
+    if trials is None:  # the general sampler is many times slower
+        return (random.uniform() < chance).astype(chance.dtype)
+    return random.binomial(trials, chance)
+
+
+def _beta_successes(random: Random, trials: Any, a: Any, b: Any) -> Any:
+    return _successes(random, trials, random.beta(a, b))
+
+
+def _proportion(random: Random, a: Any, b: Any) -> Any:
+    draws = above_zero(random, random.beta(a, b))
+    return random.xp.minimum(draws, 1 - np.finfo(draws.dtype).epsneg)
+
+
 def binomial(link: Link) -> Family:
     def log_density(y: Array, row: Inputs) -> Array:
         if row.trials is None and link.symmetric:
@@ -32,12 +50,6 @@ def binomial(link: Link) -> Family:
         kernel = y * log_p + failures * log_q
         return kernel if row.trials is None else kernel + log_multichoose(jnp.log1p(failures), y)
 
-    def sample(key: Array, row: Inputs) -> Array:
-        chance = link.inverse(row.eta)
-        if row.trials is None:  # the general sampler is twenty times slower, to compile and to run
-            return jnp.where(jnp.isnan(chance), chance, jax.random.bernoulli(key, chance))
-        return jax.random.binomial(key, row.trials, chance)
-
     return define_family(
         "binomial",
         log_density,
@@ -45,7 +57,7 @@ def binomial(link: Link) -> Family:
         support=SUCCESSES,
         variance=lambda row: trials_or_one(row.trials) * _bernoulli_variance(link, row),
         survival=lambda y, row: betainc(y + 1, trials_or_one(row.trials) - y, link.inverse(row.eta)),
-        sample=sample,
+        sample=Recipe(lambda row: (row.trials, link.inverse(row.eta)), _successes),
         log_nonzero=lambda row: log1mexp(trials_or_one(row.trials) * link.log_pair(row.eta)[1]),
         log_concave=link.name != "cauchit",
     )
@@ -71,11 +83,6 @@ def beta_binomial(link: Link) -> Family:
         nothing = jnp.zeros(jnp.broadcast_shapes(y.shape, row.rows), y.dtype)
         return jax.lax.fori_loop(0, jnp.nanmax(y, initial=0).astype(int) + 1, add, nothing)
 
-    def sample(key: Array, row: Inputs) -> Array:
-        beta_key, count_key = jax.random.split(key)
-        probability = jax.random.beta(beta_key, *_beta_shapes(link, row))
-        return jax.random.binomial(count_key, trials_or_one(row.trials), probability)
-
     return define_family(
         "beta_binomial",
         log_density,
@@ -84,7 +91,7 @@ def beta_binomial(link: Link) -> Family:
         dispersion="phi",
         variance=variance,
         cdf=cdf,
-        sample=sample,
+        sample=Recipe(lambda row: (row.trials, *_beta_shapes(link, row)), _beta_successes),
         start_dispersion=lambda y: 2.0,
         limit=Limit("log_dispersion", 1, "binomial"),
     )
@@ -101,10 +108,6 @@ def beta(link: Link) -> Family:
             total += jnp.exp(log_shape) * (log_y - log_mean) + 0.5 * log_mean - stirling_error(log_shape)
         return total
 
-    def sample(key: Array, row: Inputs) -> Array:
-        limits = jnp.finfo(row.eta.dtype)  # small shapes give draws that round to 0 or 1
-        return jnp.clip(jax.random.beta(key, *_beta_shapes(link, row)), limits.tiny, 1 - limits.epsneg)
-
     return define_family(
         "beta",
         log_density,
@@ -113,6 +116,6 @@ def beta(link: Link) -> Family:
         dispersion="phi",
         variance=lambda row: _bernoulli_variance(link, row) / (1 + jnp.exp(row.log_dispersion)),
         cdf=lambda y, row: betainc(*_beta_shapes(link, row), y),
-        sample=sample,
+        sample=Recipe(lambda row: _beta_shapes(link, row), _proportion),
         start_dispersion=lambda y: np.log(y.mean() * (1 - y.mean()) / (y.var() or 1.0)),
     )

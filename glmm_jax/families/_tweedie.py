@@ -4,22 +4,31 @@ The response is the sum of a Poisson number of gamma amounts. With power = 1 + �
 α = exp(-shape[0]), and the Poisson rate is λ = mean^(2 - power) / (phi (2 - power)).
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.scipy.special import gammainc
 
-from ._counts import poisson_draw, poisson_log_density
+from ._counts import poisson_log_density
 from ._define import define_family
 from ._links import Link
 from ._records import NON_NEGATIVE, Family, Inputs
+from ._sampling import Random, Recipe, above_zero
 from ._special import sigmoid_pair, softplus
 from ._tweedie_series import log_series, stride_between_terms
 
 
 def _log_rate(log_mean: Array, row: Inputs) -> Array:
     return sigmoid_pair(row.shape[0])[1] * log_mean - (row.log_dispersion - softplus(row.shape[0]))
+
+
+def _total_amount(random: Random, rate: Any, alpha: Any, scale: Any) -> Any:
+    count = random.poisson(rate)
+    total = scale * random.gamma(alpha * random.xp.maximum(count, 1))
+    return random.xp.where(count > 0, above_zero(random, total), 0)
 
 
 def tweedie(link: Link) -> Family:
@@ -53,13 +62,6 @@ def tweedie(link: Link) -> Family:
         terms = jnp.nanmax((rate + reach - first) / stride, initial=0).astype(int) + 1
         return jax.lax.fori_loop(0, terms, add, jnp.exp(-rate) + jnp.zeros_like(y))
 
-    def sample(key: Array, row: Inputs) -> Array:
-        rate, alpha, scale = compound(row)
-        count_key, amount_key = jax.random.split(key)
-        count = poisson_draw(count_key, rate)
-        total = scale * jax.random.gamma(amount_key, alpha * jnp.maximum(count, 1))
-        return jnp.where(count > 0, jnp.maximum(total, jnp.finfo(total.dtype).tiny), 0)
-
     def power(shape: Array) -> Array:
         return 1 + jax.nn.sigmoid(shape)
 
@@ -72,7 +74,7 @@ def tweedie(link: Link) -> Family:
         shape={"power": (0.0, power)},
         variance=lambda row: jnp.exp(row.log_dispersion + power(row.shape[0]) * link.log_mean(row.eta)),
         cdf=cdf,
-        sample=sample,
+        sample=Recipe(compound, _total_amount),
         start_dispersion=lambda y: np.log(y.var() / y.mean() ** 1.5) if y.var() else 0.0,
         precision_power=-1.0,
         log_concave=link.name == "log",

@@ -11,6 +11,7 @@ from jax import Array
 
 from ._define import as_floats, within
 from ._records import Family, Inputs
+from ._sampling import Random, Recipe, as_recipe
 from ._special import log_sigmoid_pair, softplus
 
 # The same arguments give the same family, so code that was compiled for it is found again.
@@ -88,7 +89,7 @@ def truncated(family: Family) -> Family:
         variance=variance,
         cdf=lambda y, inputs: 1 - survival(y, inputs),
         survival=survival,
-        sample=sample,
+        sample=as_recipe(family.sample).positive or sample,
         log_nonzero=lambda inputs: jnp.zeros(inputs.rows),
         invalid=support.outside,
         ends=support.ends,
@@ -100,7 +101,7 @@ def truncated(family: Family) -> Family:
 
 def _with_zeros(family: Family, name: str) -> Family:
     """A mixture of a point mass at zero and `family`."""
-    base = family.support
+    base, recipe = family.support, as_recipe(family.sample)
     shares_zero = base.mass_at_zero
     stand_in = 1.0 if base.discrete else 0.5
     expected = base.expected.removesuffix(", but not 0")
@@ -133,9 +134,8 @@ def _with_zeros(family: Family, name: str) -> Family:
     def survival(y: Any, inputs: Inputs) -> Array:
         return kept(inputs) * family.survival(y, inputs) + jax.nn.sigmoid(logit(inputs)) * (jnp.asarray(y) < 0)
 
-    def sample(key: Array, inputs: Inputs) -> Array:
-        zero_key, value_key = jax.random.split(key)
-        return jnp.where(jax.random.uniform(zero_key, inputs.rows) < kept(inputs), family.sample(value_key, inputs), 0)
+    def draw(random: Random, kept: Any, *rest: Any) -> Any:
+        return random.xp.where(random.uniform() < kept, recipe.draw(random, *rest), 0)
 
     def start(y: Any, trials: Any = None) -> Inputs:
         y = np.asarray(y, float)
@@ -162,7 +162,7 @@ def _with_zeros(family: Family, name: str) -> Family:
         variance=variance,
         cdf=cdf,
         survival=survival,
-        sample=sample,
+        sample=Recipe(lambda inputs: (kept(inputs), *recipe.parameters(inputs)), draw, needs_key=recipe.needs_key),
         log_nonzero=lambda inputs: family.log_nonzero(inputs) - softplus(logit(inputs)),
         log_interval=None,
         invalid=lambda y, trials=None: (

@@ -15,7 +15,7 @@ from glmm_jax.formula.model import is_linear
 from glmm_jax.formula.new_groups import condition_on
 from glmm_jax.formula.rows import Rows, fitted_rows, new_rows
 from glmm_jax.formula.rowwise import chunk_size
-from glmm_jax.formula.simulation import draw_responses, level_values, weights_of
+from glmm_jax.formula.simulation import level_values, response_sampler, weights_of
 from glmm_jax.formula.targets import Predictors, Target, Values, predictors
 from glmm_jax.inference.intervals import normal_quantile
 from glmm_jax.inference.notes import FitWarning
@@ -168,8 +168,8 @@ class _Errors:
             variance = self._of_predictor(role) if role == "mean" else self._known.uncertainty(self._rows, ones)[1]
             variance = variance + at.variances.get(role, 0)
             row[role] = mean[:, None] + np.reshape(variance, (-1, 1)) ** 0.5 * rng.normal(size=(len(mean), _DRAWS))
-        size = chunk_size(512 * len(self._rows))
-        draws = draw_responses(fit.family, row, fit.linear.shape, rng, size) / row.get("trials", 1)
+        sample = response_sampler(fit.family, row, fit.linear.shape, chunk_size(512 * len(self._rows)))
+        draws = sample(rng, row["mean"].shape) / row.get("trials", 1)
         draws = level_values(fit)[draws.astype(int)] if fit.family.absorbs_intercept else draws
         limits = np.nanquantile(draws, [(1 - level) / 2, (1 + level) / 2], 1, method="inverted_cdf", keepdims=True)
         return [np.nanstd(draws, 1, keepdims=True), *limits]

@@ -1,12 +1,13 @@
 """Runs a family's functions on NumPy rows, in chunks of a fixed size, so that any number of rows shares one program."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import jax
 import numpy as np
 
+from glmm_jax.engine.tracing import trace
 from glmm_jax.families import Family, Inputs
 
 _ROLES = {"mean": "eta", "dispersion": "log_dispersion", "zero_inflation": "zero_logit"}
@@ -24,6 +25,11 @@ def inputs_of(row: dict[str, Any], shape: Any) -> Inputs:
 
 def log_density(family: Family, row: dict[str, Any], shape: Any) -> Any:
     return row.get("frequency", 1.0) * family.log_density(row["y"], inputs_of(row, shape))
+
+
+def fast_log_density(family: Family, row: dict[str, Any], shape: Any) -> Any:
+    """With the engine's vectorised logarithms, for many calls."""
+    return trace(partial(log_density, family), row, shape, unroll=(0,))(row, shape)
 
 
 @cache

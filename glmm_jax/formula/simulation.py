@@ -1,21 +1,25 @@
 """The responses of a fitted formula as random variables, from its family's own functions."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
 from glmm_jax.engine.data import take
 from glmm_jax.families import Family
+from glmm_jax.families._sampling import as_recipe
 from glmm_jax.formula.linear import Effects
 from glmm_jax.formula.model import is_linear
 from glmm_jax.formula.rows import Rows
-from glmm_jax.formula.rowwise import chunk_size, inputs_of, log_density, rowwise
+from glmm_jax.formula.rowwise import chunk_size, fast_log_density, inputs_of, rowwise
 from glmm_jax.formula.submodels import row_weights
 from glmm_jax.inference.responses import Responses
-from glmm_jax.inference.sampler import as_key, random_key
+from glmm_jax.inference.sampler import random_key
+from glmm_jax.inference.user_rows import as_key
 
 if TYPE_CHECKING:
     from glmm_jax.formula.result import FormulaFit
@@ -23,12 +27,18 @@ if TYPE_CHECKING:
 _BLOCK = 2**16  # responses at once
 _REDRAWS = 1000
 _STEPS, _TURNS = 30, 10  # Metropolis steps for each factor, and in how many turns if there are several
+_STEPS_PER_EFFECT = 10  # which leave a correlation of about 0.01
 _MAX_SUMMED = 40  # a count up to which summing its probabilities beats the incomplete beta or gamma function
 _IMPOSSIBLE = -1e100  # a log density whose differences stay finite
 
 
 def _sample(family: Family, row: dict[str, Any], shape: Any) -> Any:
     return family.sample(as_key(row["key"][0]), inputs_of(row, shape))
+
+
+def _sampling_parameters(family: Family, row: dict[str, Any], shape: Any) -> Any:
+    parameters = as_recipe(family.sample).parameters(inputs_of(row, shape))
+    return jax.tree.map(lambda x: jnp.broadcast_to(x, row["mean"].shape), parameters)
 
 
 def _moments(family: Family, row: dict[str, Any], shape: Any) -> Any:
@@ -39,13 +49,23 @@ def _cdf(family: Family, row: dict[str, Any], shape: Any) -> Any:
     return family.cdf(jnp.asarray(row["y"]), inputs_of(row, shape))
 
 
-def draw_responses(family: Family, row: dict[str, Any], shape: Any, rng: np.random.Generator, size: int) -> np.ndarray:
-    """One response for each entry of the predictors and weights in `row`, broadcast together."""
-    layout = np.broadcast_shapes(*(np.shape(x) for x in row.values()))
-    flat = {name: np.broadcast_to(x, layout).ravel() for name, x in row.items()}
-    n = len(flat["mean"])
-    keys = np.repeat(random_key(rng, -(-n // size)), size, axis=0)[:n]
-    return rowwise(_sample, family, flat | {"key": keys}, shape, size=size).reshape(layout)
+def response_sampler(family: Family, row: dict[str, Any], shape: Any, size: int) -> Callable[..., np.ndarray]:
+    """`f(rng, layout)`: responses in an array of a shape to which the predictors and weights in `row` broadcast."""
+    recipe, own = as_recipe(family.sample), np.broadcast_shapes(*(np.shape(x) for x in row.values()))
+
+    def flat(layout: tuple[int, ...]) -> dict[str, np.ndarray]:
+        return {name: np.broadcast_to(x, layout).ravel() for name, x in row.items()}
+
+    def by_keys(rng: np.random.Generator, layout: tuple[int, ...]) -> np.ndarray:
+        n = math.prod(layout)
+        keys = np.repeat(random_key(rng, -(-n // size)), size, axis=0)[:n]
+        return rowwise(_sample, family, flat(layout) | {"key": keys}, shape, size=size).reshape(layout)
+
+    if recipe.needs_key:
+        return by_keys
+    parameters = rowwise(_sampling_parameters, family, flat(own), shape, size=size)
+    parameters = jax.tree.map(lambda x: x.reshape(own), parameters)
+    return lambda rng, layout: recipe.in_numpy(rng, parameters, layout)
 
 
 def weights_of(rows: Rows) -> dict[str, np.ndarray]:
@@ -86,12 +106,18 @@ class FormulaResponses(Responses):
         known, linear = self._fit.conditioned, self._linear
         spreads = {} if is_linear(linear.family, linear.submodels) else {k: known.given_others(k) for k in known.modes}
         turns = _TURNS if len(spreads) > 1 else 1
-        for _ in range(n):
-            effects = known.normal_draw(rng)
+        # One chain serves all the draws where a few steps make it forget its place. Otherwise each draw has its own.
+        gap = _STEPS_PER_EFFECT * sum(u.shape[1] for u in known.modes.values())
+        effects: Effects = {}
+        for k in range(n):
+            if k and len(spreads) == 1 and gap < _STEPS:
+                effects, steps = dict(effects), gap
+            else:
+                effects, steps = known.normal_draw(rng), _STEPS // turns
             for name in turns * list(spreads):
                 u, heights = effects[name], self._heights(effects, name)
                 current = heights(u)
-                for _ in range(_STEPS // turns):
+                for _ in range(steps):
                     step = spreads[name].colour(rng.normal(size=u.size)).reshape(u.shape)
                     trial = heights(moved := u + 2.4 / u.shape[1] ** 0.5 * step)
                     taken = trial - current > -rng.exponential(size=len(u))
@@ -110,7 +136,7 @@ class FormulaResponses(Responses):
             for part, columns in loadings.items():
                 for loading, effect in zip(columns, u.T[part.span], strict=True):
                     row[part.role] = row[part.role] + loading * effect.take(codes)
-            densities = np.fmax(rowwise(log_density, linear.family, row, linear.shape), _IMPOSSIBLE)
+            densities = np.fmax(rowwise(fast_log_density, linear.family, row, linear.shape), _IMPOSSIBLE)
             return np.bincount(codes, densities, len(u)) - (u**2).sum(1) / 2
 
         return heights
@@ -118,13 +144,15 @@ class FormulaResponses(Responses):
     def draw(self, n: int, rng: np.random.Generator, effects: Effects | None = None) -> Iterator[np.ndarray]:
         rows, linear = self._rows, self._linear
         sets, size = max(_BLOCK // len(rows), 1), chunk_size(len(rows))
-        held = None if effects is None else linear.predictors(rows, effects)
-        for first in range(0, n, sets):
+
+        def sampler(etas: dict[str, np.ndarray]) -> Callable[..., np.ndarray]:
+            return response_sampler(linear.family, etas | weights_of(rows), linear.shape, size)
+
+        held = None if effects is None else sampler(linear.predictors(rows, effects))
+        for first in range(0, n, sets):  # whole blocks are drawn, so that a larger n only adds sets
             effects_rng, rows_rng = rng.spawn(2)
-            etas = self._new_predictors(sets, effects_rng) if held is None else held
-            shape = min(sets, n - first), len(rows)
-            etas = {role: np.broadcast_to(eta, (sets, len(rows)))[: shape[0]] for role, eta in etas.items()}
-            yield draw_responses(linear.family, etas | weights_of(rows), linear.shape, rows_rng, size)
+            sample = held or sampler(self._new_predictors(sets, effects_rng))
+            yield sample(rows_rng, (sets, len(rows)))[: n - first]
 
     def _new_predictors(self, sets: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
         """Effects that take a mean out of the family's range are impossible, and are drawn again."""
@@ -157,7 +185,7 @@ class FormulaResponses(Responses):
         places, count = np.flatnonzero(summed), family.support.lower
         while places.size:
             found[0, places] = found[1, places]
-            found[1, places] += np.exp(at(log_density, places, np.full(len(places), count), size))
+            found[1, places] += np.exp(at(fast_log_density, places, np.full(len(places), count), size))
             places, count = places[y[places] > count], count + 1
         if (places := np.flatnonzero(~summed)).size:
             y = y[places]

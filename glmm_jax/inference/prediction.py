@@ -15,6 +15,7 @@ from glmm_jax.engine.data import GroupedData
 from glmm_jax.engine.grouping import group
 from glmm_jax.engine.marginal import integrate
 from glmm_jax.engine.model import Model
+from glmm_jax.engine.points import gauss_hermite
 from glmm_jax.engine.posterior import posterior
 from glmm_jax.engine.program import Traced
 from glmm_jax.engine.rules import Importance, Quadrature
@@ -22,8 +23,9 @@ from glmm_jax.engine.status import has_value, name_subjects
 from glmm_jax.engine.tracing import trace
 from glmm_jax.inference.intervals import normal_quantile
 from glmm_jax.inference.responses import generator
-from glmm_jax.inference.sampler import as_key, random_key
+from glmm_jax.inference.sampler import random_key
 from glmm_jax.inference.user_rows import (
+    as_key,
     at_rows,
     each_row,
     in_given_order,
@@ -42,6 +44,7 @@ if TYPE_CHECKING:
 
 EFFECTS = ("conditional", "zero", "marginal")
 _STEP = 1e-3  # standard errors
+_NODES = {1: 31, 2: 15, 3: 7, 4: 5}  # in each dimension, by the number of effects
 _BATCHES, _BATCH = 64, 64  # of draws of the effects
 
 
@@ -104,7 +107,7 @@ def predict(
             return pd.Series(in_given_order(estimate, data), row_index(data), name="estimate")
         variance = _delta_method(value, theta, fit.entries.theta_covariance)
         if effects == "conditional":
-            variance += _between_draws(fit, observed, at_effects, estimate)
+            variance += _mean_square_change(fit, observed, at_effects, estimate)
     error = np.sqrt(variance)
     columns = {"estimate": estimate, "se": error, "lower": estimate - z * error, "upper": estimate + z * error}
     return pd.DataFrame({name: in_given_order(x, data) for name, x in columns.items()}, row_index(data))
@@ -140,18 +143,38 @@ def _delta_method(value: Callable[[np.ndarray], np.ndarray], theta: np.ndarray, 
     return total
 
 
-def _between_draws(fit: "Fit", observed: GroupedData, at_effects: Traced, estimate: np.ndarray) -> np.ndarray:
-    """The mean squared change from `estimate` over the normal approximation to the effects."""
-    given, rng = posterior(fit.model, fit.params, observed), generator(0)
-    draws = (given.sample(as_key(random_key(rng)), _BATCH) for _ in range(_BATCHES))
-    return (
-        np.asarray(sum(np.asarray(_mean_square(at_effects, fit.estimate.theta, b, estimate)) for b in draws)) / _BATCHES
+def _mean_square_change(fit: "Fit", observed: GroupedData, at_effects: Traced, estimate: np.ndarray) -> np.ndarray:
+    """From `estimate`, over the normal approximation to the effects: on a grid where they are few, or else by draws."""
+    model, theta, rng = fit.model, fit.estimate.theta, generator(0)
+    given = posterior(model, fit.params, observed, start=fit.modes if observed is fit.data else None)
+    if observed.factors is not None or model.support is not None or (size := model.coordinates.size) not in _NODES:
+        draws = (given.sample(as_key(random_key(rng)), _BATCH) for _ in range(_BATCHES))
+        return sum(np.asarray(_mean_over_draws(at_effects, theta, b, estimate)) for b in draws) / np.float64(_BATCHES)
+    locations, log_weights = gauss_hermite(_NODES[size])
+    places = np.array(list(np.ndindex(size * (_NODES[size],))))
+    z, weights = locations[places], np.exp(log_weights - locations**2 / 2)[places].prod(1)
+    modes = np.column_stack([np.reshape(x, (len(x), -1)) for x in map(np.asarray, jax.tree.leaves(given.mean))])
+    roots = np.linalg.cholesky(np.where(np.isnan(given.covariance), np.eye(size), given.covariance))  # NaN if failed
+    to_effects = trace(jax.vmap(model.coordinates.to_effects), modes)
+    return np.asarray(
+        _mean_over_grid(at_effects, to_effects, theta, modes, roots, z, weights / weights.sum(), estimate)
     )
 
 
 @jax.jit
-def _mean_square(at_effects: Traced, theta: jax.Array, draws: Any, centre: jax.Array) -> jax.Array:
+def _mean_over_draws(at_effects: Traced, theta: jax.Array, draws: Any, centre: jax.Array) -> jax.Array:
     return jax.lax.map(lambda b: (at_effects(theta, b) - centre) ** 2, draws).mean(0)
+
+
+@jax.jit
+def _mean_over_grid(
+    at_effects: Traced, to_effects: Traced, theta: Any, modes: Any, roots: Any, z: Any, weights: Any, centre: Any
+) -> jax.Array:
+    def add(k: jax.Array, total: jax.Array) -> jax.Array:
+        b = to_effects(modes + (roots @ z[k]).astype(modes.dtype))
+        return total + weights[k] * (at_effects(theta, b) - centre) ** 2
+
+    return jax.lax.fori_loop(0, len(z), add, jnp.zeros(centre.shape))
 
 
 def _marginal(model: Model, params: Any, data: GroupedData, mean: Callable[..., Any]) -> jax.Array:

@@ -63,7 +63,8 @@ class Responses(ABC):
         """Each row's mean and variance; from `n` draws, where they have no closed form."""
         centre, total, squares = self.observed, np.zeros(1), np.zeros(1)
         for block in self.draw(n, rng, effects):
-            total, squares = total + (block - centre).sum(0), squares + ((block - centre) ** 2).sum(0)
+            offsets = block - centre
+            total, squares = total + offsets.sum(0), squares + np.einsum("si,si->i", offsets, offsets)
         return centre + total / n, (squares - total**2 / n) / (n - 1)
 
     def probabilities(self, effects: Any, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:

@@ -15,6 +15,7 @@ from glmm_jax.engine.rules import Laplace
 from glmm_jax.engine.tracing import trace
 from glmm_jax.inference.responses import Responses
 from glmm_jax.inference.user_rows import (
+    as_key,
     at_rows,
     each_row,
     in_given_order,
@@ -58,10 +59,6 @@ class Sampler:
 def random_key(rng: np.random.Generator, *shape: int) -> np.ndarray:
     """The words of JAX keys, which `as_key` wraps inside compiled code."""
     return rng.integers(2**32, size=(*shape, 2), dtype=np.uint32)
-
-
-def as_key(words: Any) -> jax.Array:
-    return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
 @partial(jax.jit, static_argnums=1)
@@ -115,6 +112,7 @@ class SampledResponses(Responses):
         size = int(np.clip(_BLOCK // len(self._subject), 1, 64))
         with jax.enable_x64(True):
             draw = trace(self._one_set, np.zeros(2, np.uint32), *([] if effects is None else [effects]))
+            draw, effects = jax.device_put((draw, effects))
         for first in range(0, n, size):
             with jax.enable_x64(True):
                 block = _draw_block(draw, effects is not None, random_key(rng, size), effects)

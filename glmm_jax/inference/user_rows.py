@@ -97,10 +97,16 @@ def effects_tables(data: GroupedData, effects: Any, covariances: Any = None) -> 
     return {name: table(name, x, effects[name], covariances and covariances[name]) for name, x in data.labels.items()}
 
 
+def as_key(words: Any) -> jax.Array:
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
+
+
 def each_row(model: Model, data: GroupedData, b: Any, function: Callable[..., Any], key: Any = None) -> jax.Array:
     """`function(key, b, row)`, or `function(key, b, rows, mask)` for whole subjects, given each row's effects `b`."""
-    subject, key = subject_of_rows(data), jax.random.key(0) if key is None else key
-    keys = jax.random.split(key, len(subject))
+    subject, key = subject_of_rows(data), as_key(np.zeros(2, np.uint32)) if key is None else key
+    # Threefry's streams are independent even for consecutive keys, and splitting would cost as much as a draw.
+    offsets = jnp.arange(len(subject), dtype=np.uint32)[:, None] * np.array([0, 1], np.uint32)
+    keys = as_key(jax.random.key_data(key) + offsets)
 
     def one(key: jax.Array, place: Any, b: Any, *rows: Any) -> jax.Array:
         return jnp.asarray(function(key, b, *rows, *with_subject(data, place)))
