@@ -50,7 +50,7 @@ class JaxRandom:
 
 
 class NumpyRandom:
-    """The same draws. NumPy refuses NaN, so `fmax` and `fmin` put an end of the range in its place."""
+    """The same draws. NumPy refuses impossible parameters, so others stand in; `Recipe.within` blanks those rows."""
 
     xp: Any = np
 
@@ -70,10 +70,11 @@ class NumpyRandom:
         return self._rng.beta(np.fmax(a, 1e-300), np.fmax(b, 1e-300), self._shape)
 
     def binomial(self, trials: Any, chance: Any) -> Any:
-        return self._rng.binomial(np.fmax(trials, 0).astype(np.int64), np.fmin(chance, 1), self._shape).astype(float)
+        chance = np.fmin(np.fmax(chance, 0), 1)
+        return self._rng.binomial(np.fmax(trials, 0).astype(np.int64), chance, self._shape).astype(float)
 
     def poisson(self, mean: Any) -> Any:
-        ordinary = mean < 1e18  # NumPy's limit, beyond which a draw and its mean agree to nine digits
+        ordinary = (mean >= 0) & (mean < 1e18)  # beyond NumPy's limit, a draw and its mean agree to nine digits
         return np.where(ordinary, self._rng.poisson(np.where(ordinary, mean, 0), self._shape), mean)
 
 

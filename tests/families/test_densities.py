@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import mpmath as mp
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
@@ -105,6 +105,20 @@ def test_tweedie_with_a_tiny_dispersion_meets_its_saddle_point():
         jax.value_and_grad(lambda d: get_family("tweedie").log_density(y, Inputs(np.log(y), d, [0.0]))), log_phi
     )
     assert_allclose([value, slope], [-0.5 * (np.log(2 * np.pi * y**1.5) + log_phi), -0.5], atol=1e-8)
+
+
+def test_tweedie_rows_with_windows_of_any_size():
+    ours = jax.jit(lambda y, log_phi, shape: get_family("tweedie").log_density(y, Inputs(0.5, log_phi, [shape])))
+    y = np.array([0, 1e-30, 1e-3, 0.4, 1.47, 3, 8, 30, 200])
+
+    @settings(max_examples=8)
+    @given(st.floats(-2, 3), st.floats(-9, 3))
+    def check(log_phi, shape):
+        with mp.workdps(30):
+            expected = [float(density("tweedie")(mp.mpf(x), mp.exp(0.5), mp.exp(log_phi), mp.mpf(shape))) for x in y]
+        assert_allclose(ours(y, log_phi, shape), expected, rtol=1e-10, atol=1e-10)
+
+    check()
 
 
 @pytest.mark.parametrize("link", ["logit", "probit", "cloglog"])

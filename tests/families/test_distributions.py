@@ -9,6 +9,7 @@ from scipy import stats
 
 from glmm_jax import families as fam
 from glmm_jax.families import Inputs, define_family, get_family, hurdle, zero_inflated
+from glmm_jax.families._sampling import as_recipe
 
 from .oracle import compiled
 
@@ -22,7 +23,7 @@ def bare(name):
 
 
 CASES = [
-    *(get_family(name) for name in fam.FAMILY_LINKS if name != "truncated_negative_binomial1"),
+    *(get_family(name) for name in fam.FAMILY_LINKS),
     get_family("ordinal", "cloglog"),
     zero_inflated(get_family("poisson")),
     zero_inflated(get_family("lognormal")),
@@ -67,17 +68,23 @@ def test_parts_agree(family):
     own = "own" in family.name
     count = DRAWS // 16 if own else DRAWS
 
+    recipe = as_recipe(family.sample)
+
     def parts(row, key):
         draws = family.sample(key, row._replace(eta=jnp.full(count, row.eta)))
-        return family.log_density(y, row), family.mean(row), family.variance(row), family.cdf(cuts, row), draws
+        moments = family.mean(row), family.variance(row)
+        return family.log_density(y, row), *moments, family.cdf(cuts, row), draws, recipe.parameters(row)
 
-    log_density, mean, variance, cdf, draws = map(np.asarray, compiled(parts, row, jax.random.key(1)))
+    found = compiled(parts, row, jax.random.key(1))
+    log_density, mean, variance, cdf, draws, parameters = jax.tree.map(np.asarray, found)
     mass, tolerance = weights * np.exp(log_density), 1e-4 if own else 1e-8
     assert_allclose([mass.sum(), mass @ y, mass @ (y - mean) ** 2], [1, mean, variance], rtol=tolerance)
     assert_allclose(cdf, np.cumsum(mass)[below - 1], atol=tolerance)
-    assert np.abs((draws[:, None] <= cuts).mean(0) - cdf).max() < 1.95 / np.sqrt(count)  # Kolmogorov's 0.1% point
-    assert abs(draws.mean() - mean) < 4 * np.sqrt(variance / count)
-    assert not family.invalid(draws, row.trials).any()
+    by_numpy = [] if recipe.needs_key else [recipe.in_numpy(np.random.default_rng(1), parameters, (25 * DRAWS,))]
+    for each in [draws, *by_numpy]:
+        assert np.abs((each[:, None] <= cuts).mean(0) - cdf).max() < 1.95 / np.sqrt(each.size)  # Kolmogorov's 0.1%
+        assert abs(each.mean() - mean) < 4 * np.sqrt(variance / each.size)
+        assert not family.invalid(each, row.trials).any()
 
     start = family.start(draws, row.trials)
     assert start.shape.shape == row.shape.shape
@@ -91,6 +98,24 @@ def test_truncated_draws_when_almost_all_the_mass_is_at_zero():
         lambda k: (family.sample(k, row), family.mean(row), family.cdf(1, row)), jax.random.key(0)
     )
     assert_allclose([draws, mean, cdf], 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "link", "eta", "expected"),
+    [
+        ("poisson", "identity", [-1, np.nan, 1e-300, 1e30], [np.nan, np.nan, 0, 1e30]),
+        ("negative_binomial1", "identity", [-1, np.nan, 1e-300], [np.nan, np.nan, 0]),
+        ("truncated_negative_binomial", "log", [np.nan, -45, -800], [np.nan, 1, 1]),
+        ("binomial", "log", [0.1, np.nan, -800, -1e-300], [np.nan, np.nan, 0, 9]),
+        ("binomial", "identity", [-0.1, 1.1], [np.nan, np.nan]),
+        ("beta_binomial", "probit", [np.nan, -100, 100], [np.nan, 0, 9]),
+    ],
+)
+def test_numpy_draws_at_the_ends_of_the_range(name, link, eta, expected):
+    family = get_family(name, link)
+    row = Inputs(np.array(eta, float), trials=9 if family.takes_trials else None)
+    parameters = jax.tree.map(np.asarray, compiled(family.sample.parameters, row))
+    assert_allclose(family.sample.in_numpy(np.random.default_rng(0), parameters, row.rows), expected)
 
 
 def test_poisson_draws_with_a_huge_mean():

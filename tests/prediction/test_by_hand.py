@@ -74,3 +74,13 @@ def test_residuals_by_simulation():
     np.testing.assert_allclose(fit.residuals("quantile", effects="conditional"), stats.norm.cdf(scores), atol=0.06)
     np.testing.assert_allclose(fit.residuals("pearson"), scores, atol=0.12, rtol=0.08)
     assert fit.check_dispersion(100)["ratio"] == pytest.approx(1, abs=0.05)
+
+
+def test_the_effects_part_of_an_error_is_exact_for_a_nonlinear_mean():
+    """With b ~ N(m, v), the mean square of (b - m)² about its value at the mode is 3 v². It has no slope in θ there."""
+    fit = fits.by_hand()
+    subject = FRAME.Subject.iloc[0]
+    mode, sd = (table["subject"]["b"][subject] for table in (fit.random_effects, fit.random_effects_sd))
+    new = gj.group({"x": [mode]}, [subject])
+    table = fit.predict(new, mean=lambda params, b, row: (b - row["x"]) ** 2, interval="confidence")
+    assert table["se"].item() == pytest.approx(3**0.5 * sd**2, rel=1e-6)
