@@ -17,14 +17,14 @@ from glmm_jax.engine.rules import Importance, Laplace, Rule
 from glmm_jax.fitting.auto import Auto, Ladder, sampling_error
 from glmm_jax.fitting.estimation import check_settings, estimate_with
 from glmm_jax.fitting.lockstep import Lockstep, Runaway
-from glmm_jax.fitting.objective import Objective, usable_cores
+from glmm_jax.fitting.objective import Objective
 from glmm_jax.fitting.parameters import Parameters
 from glmm_jax.fitting.plateaus import Flatness
 from glmm_jax.fitting.records import Estimate, Settings
 from glmm_jax.fitting.replay import Checks
 from glmm_jax.fitting.scouting import SCOUTING_TOLERANCE, OtherStarts, scouting_rule
 from glmm_jax.fitting.stack import Layout, Stack, Task
-from glmm_jax.fitting.threads import one_blas_thread
+from glmm_jax.fitting.threads import one_blas_thread, usable_cores
 
 _MAX_CHUNK = 256  # responses
 _CHUNK_NUMBERS = 2**22  # responses times rows times parameters squared, which bounds a chunk's memory

@@ -1,37 +1,26 @@
-"""The log likelihood and its gradient as a function of θ, computed in batches of tiles on every core or device."""
+"""The log likelihood and its gradient as a function of θ."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any
 
-import jax
 import numpy as np
 
 from glmm_jax.engine.backend import on_cpu
-from glmm_jax.engine.binding import Piece, bind
+from glmm_jax.engine.binding import Piece, Problem
 from glmm_jax.engine.data import GroupedData
 from glmm_jax.engine.mode_search import Effort
 from glmm_jax.engine.model import Model
-from glmm_jax.engine.points import any_count
-from glmm_jax.engine.precision import full_products
-from glmm_jax.engine.processes import from_each_process
-from glmm_jax.engine.rules import Rule, count_points, points_for
-from glmm_jax.engine.shards import outline, parts
+from glmm_jax.engine.rules import Rule, count_points
 from glmm_jax.fitting import batches
-from glmm_jax.fitting.batch_kernel import Outcome, evaluate_batch
-from glmm_jax.fitting.batches import Work, send
+from glmm_jax.fitting.batch_kernel import Outcome
 from glmm_jax.fitting.parameters import Parameters
 from glmm_jax.fitting.point import Point
 from glmm_jax.fitting.priors import bind_prior
-from glmm_jax.fitting.threads import one_blas_thread
+from glmm_jax.fitting.runner import Request, Runner
+from glmm_jax.fitting.threads import one_blas_thread, usable_cores
 
-_MAX_SCORED = 100  # parameters; beyond it, per-subject scores cost more than they save
-_MAX_SCORED_INTERMEDIATES = 4096
-_PER_CORE = 2  # calls in flight. With fewer, idle XLA threads take pieces of a tile, and its cache lines with them
-_FEEDERS = 3  # threads for each accelerator, and so the streamed batches that it holds at once
-_seen_programs: set[int] = set()
+_COMPILING = 5e8  # rows times points that take about as long as compiling does
 
 
 class Objective:
@@ -45,40 +34,31 @@ class Objective:
         log_prior: Callable[[Any], Any] | None,
         snug: bool = False,
     ) -> None:
-        """`snug` tiles waste no work on padding, but their compiled code serves no other data."""
         self.model, self.data, self.evaluations = model.reparameterised(parameters.to_params, parameters.key), data, 0
         self.on_evaluation: Callable[[Point], None] = lambda point: None
-        theta = parameters.start.astype(data.dtype)
-        with full_products(data.dtype):
-            self.problem = bind(self.model, theta, outline(data), reusable=not snug)
-        self.prior = None if log_prior is None else bind_prior(log_prior, parameters, theta)
+        self._theta = parameters.start.astype(data.dtype)
+        self._runner, self._held = Runner(self.model, self._theta, data, snug), ExitStack()
+        self.prior = None if log_prior is None else bind_prior(log_prior, parameters, self._theta)
         self.weights: np.ndarray = np.asarray(data.weights)
         self.n_subjects = int(np.count_nonzero(self.weights))
         # What the sample size is to the likelihood's shape: the levels of the largest factor.
         self.n_groups = max(map(len, data.factors.subject.values())) if data.factors else self.n_subjects
         self._n_rows = max(data.n_rows, self.n_subjects)
-        own = parts(data)
-        self._workers = usable_cores() if on_cpu() else _FEEDERS * len(own)
-
-        self._settings: dict[tuple[Rule, Effort], dict[Any, Any]] = {}
-        shared = max(sum(t.size(t.varying) for t in piece.integrand.terms) for piece in self.problem.pieces)
-        self._with_scores = 0 < len(theta) <= _MAX_SCORED and 0 < shared <= _MAX_SCORED_INTERMEDIATES
-        share = -(-self._workers // len(own))
-        by_part = [[job for piece in self.problem.pieces for job in batches.divide(piece, x, share)] for x in own]
-        jobs = [job for turn in zip(*by_part, strict=True) for job in turn]  # so that every device has work at once
-        if on_cpu() and not data.crossed:
-            self._workers *= _PER_CORE
-        self._pool, self._held = ThreadPoolExecutor(self._workers), ExitStack()
-        self._work: list[Work] = self._map("data", lambda job: batches.prepare(self.problem.order, *job), jobs)
+        plain = on_cpu() and data.split is None and data.factors is None
+        self._may_tighten, self._wasted = plain and not snug and self._runner.padded_rows > 4 * self._n_rows, 0
 
     def __enter__(self) -> "Objective":
-        if self._with_scores and not self.data.crossed:  # otherwise some matrices are large enough for threads
+        if self._runner.with_scores and not self.data.crossed:  # otherwise some matrices are large enough for threads
             self._held.enter_context(one_blas_thread())
         return self
 
     def __exit__(self, *_: object) -> None:
         with self._held:
-            self._pool.shutdown(cancel_futures=True)
+            self._runner.close()
+
+    @property
+    def problem(self) -> Problem:
+        return self._runner.problem
 
     def scores_inform(self, size: int) -> bool:
         """Whether the scores tell of the curvature in `size` parameters. Nested and crossed data may have too few."""
@@ -98,124 +78,61 @@ class Objective:
 
     def batch_sizes(self) -> list[tuple[Piece, int]]:
         """Each piece with the tiles in one call of its compiled code; nothing if a call cannot take several θ."""
-        pieces = {work.piece.block: (work.piece, len(work.weights)) for work in self._work}
-        return list(pieces.values()) if self._with_scores and self.data.split is None else []
+        pieces = {work.piece.block: (work.piece, len(work.weights)) for work in self._runner.work}
+        return list(pieces.values()) if self._runner.with_scores and self.data.split is None else []
 
     def __call__(self, theta: np.ndarray, near: Point, rule: Rule | None = None) -> Point:
         return next(self.many([theta], near, rule))
 
     def many(self, thetas: Sequence[np.ndarray], near: Point, rule: Rule | None = None) -> Iterator[Point]:
         """Several points: together on small data, so that every core has work, and one at a time on large."""
-        starts, at_once = [out.mode for out in near._outcomes], max(8 * self._workers // len(self._work), 1)
+        runner = self._runner_for(rule := rule or near.rule, len(thetas))
+        starts, at_once = _starts(runner, near), max(8 * runner.workers // len(runner.work), 1)
         at_once = 1 if self.data.spans_processes else at_once  # their numbers of cores may differ
         for first in range(0, len(thetas), at_once):
-            requests = [(theta, starts) for theta in thetas[first : first + at_once]]
-            yield from self._points(requests, rule or near.rule, Effort())
+            requests = [Request(theta[None], starts) for theta in thetas[first : first + at_once]]
+            yield from self._points(runner, requests, rule, Effort())
 
     def gradients(self, thetas: np.ndarray, near: Point, effort: Effort = Effort()) -> np.ndarray:
         """A row for each row of `thetas`; NaN where it fails. Nothing else is kept, and on small data calls are few."""
-        room = min(work.copies for work in self._work) if self._with_scores else 1
-        size = max(min(room, -(-len(thetas) // usable_cores())), 1)
-        starts = [batches.repeated(out.mode, work) for out, work in zip(near._outcomes, self._work, strict=True)]
-        requests = [(thetas[first : first + size], starts) for first in range(0, len(thetas), size)]
-        found = np.full(thetas.shape, np.nan)
-        for k, total in enumerate(self._evaluate(requests, near.rule, effort, keep=False)[0] if requests else ()):
-            if np.isfinite((point := self._point(thetas[k], near.rule, total, [])).value):
+        runner, found = self._runner_for(near.rule, len(thetas)), np.full(thetas.shape, np.nan)
+        size = max(min(runner.copies, -(-len(thetas) // usable_cores())), 1)
+        starts = list(map(batches.repeated, _starts(runner, near), runner.work))
+        requests = [Request(thetas[first : first + size], starts) for first in range(0, len(thetas), size)]
+        for k, total in enumerate(runner(requests, near.rule, effort, keep=False)[0] if requests else ()):
+            if np.isfinite((point := self._point(runner, thetas[k], near.rule, total, [])).value):
                 found[k] = point.gradient
         return found
 
     def from_modes(self, theta: np.ndarray, rule: Rule, modes: Sequence[Any], effort: Effort = Effort()) -> list[Point]:
-        """One point for each set of starting modes, laid out like `Estimate.modes`.
+        """One point for each set of starting modes, as `Runner.starts` takes them."""
+        runner = self._runner_for(rule, len(modes))
+        return self._points(runner, [Request(theta[None], runner.starts(x)) for x in modes], rule, effort)
 
-        NaN, or None for them all, asks for the model's own start.
-        """
+    def _runner_for(self, rule: Rule, count: int) -> Runner:
+        """Small data in a full tile are mostly padding. Once that has cost what compiling would, they get their own."""
+        self._wasted += count * self.count_points(rule) * (self._runner.padded_rows - self._n_rows)
+        if self._may_tighten and self._wasted > _COMPILING:
+            self._held.callback(self._runner.close)
+            self._runner, self._may_tighten = Runner(self.model, self._theta, self.data, snug=True), False
+        return self._runner
 
-        def by_batch(modes: Any) -> list[Any]:
-            def placed(at: np.ndarray, x: np.ndarray) -> np.ndarray:
-                return np.where(at[..., None] < 0, np.nan, x.take(at, 0, mode="clip")).astype(self.data.dtype)
+    def _points(self, runner: Runner, requests: list[Request], rule: Rule, effort: Effort) -> list[Point]:
+        found = zip(requests, *runner(requests, rule, effort), strict=True)
+        return [self._point(runner, request.thetas[0], rule, total, outcomes) for request, total, outcomes in found]
 
-            if modes is None:
-                modes = jax.tree.map(lambda x: np.full((1, len(x)), np.nan), self.problem.default_start)
-            return [jax.tree.map(placed, work.places, modes) for work in self._work]
-
-        return self._points([(theta, by_batch(start)) for start in modes], rule, effort)
-
-    def _points(self, requests: list[tuple[np.ndarray, list[Any]]], rule: Rule, effort: Effort) -> list[Point]:
-        totals, outcomes = self._evaluate([(theta[None], starts) for theta, starts in requests], rule, effort)
-        n = len(self._work)
-        return [self._point(x, rule, totals[k], outcomes[k * n : (k + 1) * n]) for k, (x, _) in enumerate(requests)]
-
-    def _evaluate(
-        self, requests: list[tuple[np.ndarray, list[Any]]], rule: Rule, effort: Effort, keep: bool = True
-    ) -> tuple[np.ndarray, list[Outcome]]:
-        """The totals for each θ, and each call's outcome. A request has rows of θ, and each batch's starting modes."""
-        settings, n, outcomes = self._settings_for(rule, effort), len(self._work), list[Outcome]()
-
-        def run(job: tuple[Work, np.ndarray, Any]) -> tuple[Any, Any]:
-            work, thetas, start = job
-            batch, thetas = work.load(), thetas.astype(self.data.dtype)
-            if len(thetas) > 1:
-                batch = batch._replace(count=np.int32(len(thetas) * work.n_tiles))
-            by_tile = np.arange(len(work.weights)) // work.n_tiles if self._with_scores else 0
-            start = jax.tree.map(np.asarray, start) if on_cpu() else start
-            theta, start = send((thetas.take(by_tile, 0, mode="clip"), start), work.device)
-            code, inputs = work.piece.integrand, work.piece.inputs
-            out = evaluate_batch(code, self._with_scores, theta, inputs, batch, start, *settings[work.device])
-            totals = batches.totals(out, work, batch, len(thetas))
-            # Waiting for a streamed batch frees its memory before this thread loads the next.
-            out = jax.device_get(out) if self.data.streamed else out
-            return out if keep else None, totals
-
-        def own_totals() -> tuple[str, np.ndarray, np.ndarray]:
-            jobs = [(w, thetas, x) for thetas, starts in requests for w, x in zip(self._work, starts, strict=True)]
-            found, totals = zip(*self._map(jax.tree.structure(list(settings.values())), run, jobs), strict=True)
-            outcomes.extend(found)
-            with np.errstate(all="ignore"):
-                sums = [sum(map(np.asarray, totals[k : k + n])) for k in range(0, len(totals), n)]
-            return str(rule), np.concatenate([thetas for thetas, _ in requests]), np.concatenate(sums)
-
-        # Every process adds the same numbers in the same order, and so takes the same decisions.
-        rules, asked, totals = zip(*from_each_process(own_totals, self.data.spans_processes), strict=True)
-        if len(set(rules)) > 1 or not all(
-            x.shape == asked[0].shape and np.allclose(x, asked[0], 1e-9, 1e-12, True) for x in asked[1:]
-        ):
-            raise ValueError(
-                "The processes are at different parameters or rules. Give each the same start and options."
-            )
-        with np.errstate(all="ignore"):
-            return np.sum(totals, axis=0), outcomes
-
-    def _settings_for(self, rule: Rule, effort: Effort) -> dict[Any, Any]:
-        """The last arguments of `evaluate_batch`, on each device."""
-        if (rule, effort) not in self._settings:
-            points = points_for(rule, self.problem.order, self.model.coordinates.size, self.data.dtype)
-            settings = self.problem.default_start, points and any_count(points), effort.numbers(self.data.dtype)
-            devices = {work.device for work in self._work}
-            self._settings[rule, effort] = {device: jax.device_put(settings, device) for device in devices}
-        return self._settings[rule, effort]
-
-    def _point(self, theta: np.ndarray, rule: Rule, total: np.ndarray, outcomes: list[Outcome]) -> Point:
+    def _point(
+        self, runner: Runner, theta: np.ndarray, rule: Rule, total: np.ndarray, outcomes: list[Outcome]
+    ) -> Point:
         (log_prior,), (slope,) = self.prior(theta[None].astype(self.data.dtype)) if self.prior else ([0.0], [0.0])
         with np.errstate(all="ignore"):
             value, gradient = float(total[0]) + float(log_prior), total[1:] + np.asarray(slope)
             value = value if np.isfinite(value) and np.isfinite(gradient @ gradient) else -np.inf
-        point = Point(theta, rule, value, gradient, float(log_prior), outcomes, self._work, self.data.spans_processes)
+        point = Point(theta, rule, value, gradient, float(log_prior), outcomes, runner.work, self.data.spans_processes)
         self.evaluations += 1
         self.on_evaluation(point)
         return point
 
-    def _map(self, program: Any, function: Callable[[Any], Any], jobs: list[Any]) -> list[Any]:
-        """Run jobs on the workers. The first job of new code runs alone, so that it is not compiled on them all."""
 
-        def in_worker(job: Any) -> Any:
-            with jax.enable_x64(True), full_products(self.data.dtype):  # both are local to each thread
-                return function(job)
-
-        key = hash((program, *((piece.integrand, piece.block.shape) for piece in self.problem.pieces)))
-        first = [in_worker(job) for job in jobs[: key not in _seen_programs or len(jobs) == 1]]
-        _seen_programs.add(key)
-        return [*first, *self._pool.map(in_worker, jobs[len(first) :])]
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def _starts(runner: Runner, near: Point) -> list[Any]:
+    return [out.mode for out in near.outcomes] if near.work is runner.work else runner.starts(near.per_subject("mode"))

@@ -25,25 +25,25 @@ class Point:
     value: float
     gradient: np.ndarray
     log_prior: float
-    _outcomes: list[Outcome]
-    _work: list[Work]
+    outcomes: list[Outcome]
+    work: list[Work]
     _spans_processes: bool
 
     def per_subject(self, name: str) -> Any:
         """A field of `Outcome`, in the order of the labels."""
-        fields = [getattr(out, name) for out in self._outcomes]
+        fields = [getattr(out, name) for out in self.outcomes]
         if isinstance(fields[0], dict):
-            return {k: self._in_order([x[k] for x in fields], [w.places[k] for w in self._work]) for k in fields[0]}
-        return self._in_order(fields, [work.subjects for work in self._work])
+            return {k: self._in_order([x[k] for x in fields], [w.places[k] for w in self.work]) for k in fields[0]}
+        return self._in_order(fields, [work.subjects for work in self.work])
 
     @cached_property
     def score_products(self) -> np.ndarray | None:
         """Σ weight · score scoreᵀ, which estimates the information; None where scores were not computed."""
-        if self._outcomes[0].derivative.ndim == 1:
+        if self.outcomes[0].derivative.ndim == 1:
             return None
 
         def own() -> np.ndarray:
-            products = list(map(score_products, self._outcomes, self._work))
+            products = list(map(score_products, self.outcomes, self.work))
             return np.sum([np.asarray(x) for x in products], axis=0)
 
         return np.sum(from_each_process(own, self._spans_processes), axis=0)

@@ -1,9 +1,10 @@
-"""Keep NumPy's linear algebra to one thread during a fit.
+"""The cores that a fit may use, and a limit that keeps NumPy's linear algebra off them.
 
-Its products here are tall and thin, and gain nothing from more. But once woken, OpenBLAS's threads spin for a tenth of
-a second, on the cores that the tiles need.
+Its products here are tall and thin, and gain nothing from more than one thread. But once woken, OpenBLAS's threads
+spin for a tenth of a second, on the cores that the tiles need.
 """
 
+import os
 import sys
 import threading
 from collections.abc import Iterator
@@ -13,6 +14,10 @@ from functools import cache
 from threadpoolctl import ThreadpoolController
 
 _lock, _limit, _users = threading.Lock(), ExitStack(), 0
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @cache

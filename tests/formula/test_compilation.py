@@ -5,6 +5,7 @@ import pytest
 from jax.scipy.stats import norm
 
 import glmm_jax as gj
+from glmm_jax.fitting import objective
 from tests.formula.frames import clustered
 from tests.many.shared import compilations
 
@@ -55,3 +56,17 @@ def test_a_family_of_the_user_is_traced_anew():
     for known["sd"] in (1.0, 3.0):
         errors.append(gj.glmm("y ~ 1", clustered(0, 40), family).coef_se.iloc[0])
     np.testing.assert_allclose(errors, np.array([1, 3]) / np.sqrt(len(clustered(0, 40))), rtol=1e-6)
+
+
+def test_small_data_get_a_tile_of_their_own_once_padding_has_cost_a_compilation(monkeypatch):
+    def fit():
+        return gj.glmm("binary ~ x + (1 | g)", clustered(0, 12), "binomial", method=gj.Quadrature(15))
+
+    padded = fit()
+    monkeypatch.setattr(objective, "_COMPILING", 5 * 15 * 2000)
+    with compilations() as compiled:
+        snug = fit()
+    assert compiled.count("jit(evaluate_batch)") == 1
+    np.testing.assert_allclose(snug.log_likelihood, padded.log_likelihood, rtol=1e-12)
+    np.testing.assert_allclose(snug.covariance, padded.covariance, rtol=1e-6)
+    np.testing.assert_allclose(snug.random_effects["g"], padded.random_effects["g"], rtol=1e-7)

@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 import glmm_jax as gj
 from glmm_jax.engine import grouping
 from glmm_jax.engine.stores import Store
-from glmm_jax.fitting.objective import Objective, usable_cores
+from glmm_jax.fitting.objective import Objective
 from glmm_jax.fitting.parameters import Parameters
+from glmm_jax.fitting.threads import usable_cores
 from glmm_jax.inference.integrand_plot import _log_integrand
 from tests.scale import cases
 from tests.scale.cases import MODEL, PARAMS, SAMPLING, SERIAL, assert_same, assert_same_fit, facts
