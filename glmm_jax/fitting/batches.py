@@ -93,8 +93,9 @@ def totals(out: Outcome, work: Work, batch: Batch, copies: int) -> Any:
     numbers = out.log_likelihood, out.status, out.derivative
     if not on_cpu():
         return _totals_on_device(*numbers, batch.weights)
+    values, status, derivative = _first(copies * work.n_tiles, *numbers)
     with np.errstate(all="ignore"):
-        return _totals(*_first(copies * work.n_tiles, *numbers), work.weights[: work.n_tiles])
+        return _totals(values, status, derivative, work.weights[: work.n_tiles])
 
 
 def _first(n_tiles: int, *arrays: Any) -> list[np.ndarray]:

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import scipy
 
 from glmm_jax.engine.data import GroupedData
 from glmm_jax.engine.grouping import group_on_host
@@ -22,6 +21,7 @@ from glmm_jax.families import Family, get_family
 from glmm_jax.fitting.information import KnownBlock
 from glmm_jax.fitting.parameters import Parameters
 from glmm_jax.fitting.records import Estimate
+from glmm_jax.formula.least_squares import products_by_group
 from glmm_jax.formula.model import build_model, effect_spans, is_linear
 from glmm_jax.formula.submodels import Submodel
 from glmm_jax.formula.whitening import Basis
@@ -110,12 +110,7 @@ def _columns(family: Family, mean: Submodel, rows: dict[str, Any]) -> tuple[list
 
 def _by_group(z: list[np.ndarray], columns: list[np.ndarray], bounds: np.ndarray) -> np.ndarray:
     """Each group's q rows of [Z X y], with groups on the last axis."""
-    n_rows = len(z[0])
-    layout = np.arange(n_rows, dtype=np.int32), bounds.astype(np.int32)
-    sums = [scipy.sparse.csr_array((x, *layout), (len(bounds) - 1, n_rows)) for block in z for x in block.T]
-    products = np.empty((len(sums), sum(block.shape[1] for block in z + columns), len(bounds) - 1))
-    for row, matrix in zip(products, sums, strict=True):
-        np.concatenate([(matrix @ block).T for block in z + columns], out=row)
+    products = products_by_group([column for block in z for column in block.T], z + columns, bounds)
     return _eliminate(products, _diagonal(products).copy())
 
 

@@ -89,7 +89,8 @@ def fill_matrix(layout: Sequence[Block], variables: Mapping[str, Variable], rows
     start = 0
     for block in layout:
         # A row is nonzero in one combination of levels at most: find that column and write there alone.
-        stride, present = 1, np.True_
+        stride = 1
+        present: Any = np.True_
         place: Any = 0
         numeric: list[list[tuple[int, np.ndarray]]] = []
         for label, reduced in block.parts:

@@ -80,8 +80,8 @@ def build_model(family: Family, submodels: dict[str, Submodel]) -> Model:
         for role, s in submodels.items()
     }
 
-    def predictor(role: str, origin: Any, unit: Any, params: Any, effects: Any, row: Any) -> Any:
-        (constant, terms), columns = layout[role], row[role]
+    def predictor(role: str, scales: Any, params: Any, effects: Any, row: Any) -> Any:
+        (constant, terms), (origin, unit), columns = layout[role], scales[role], row[role]
         beta = origin + unit * params[role]
         parts = [beta[0]] if constant else []
         if "x" in columns:
@@ -100,7 +100,7 @@ def build_model(family: Family, submodels: dict[str, Submodel]) -> Model:
         return sum(parts[1:], parts[0]) if parts else 0.0
 
     def of_row(scales: Any, params: Any, u: Any, row: Any) -> Any:
-        eta = {role: predictor(role, *scales[role], params, u, row) for role in layout}
+        eta = {role: predictor(role, scales, params, u, row) for role in layout}
         inputs = Inputs(
             eta["mean"],
             eta.get("dispersion", 0.0),

@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import glmm_jax as gj
-from glmm_jax.fitting import objective
+from glmm_jax.fitting import runner
 from tests.formula.frames import example
 from tests.inference import fits
 
@@ -44,7 +44,7 @@ def test_a_weighted_group_counts_as_its_clones():
 
 def test_scores_by_differences_where_the_kernel_gives_none(monkeypatch):
     expected = errors(fits.sleep())
-    monkeypatch.setattr(objective, "_MAX_SCORED", 0)
+    monkeypatch.setattr(runner, "_MAX_SCORED", 0)
     assert_allclose(errors(gj.glmm(fits.sleep().formula, example("sleepstudy"))), expected, rtol=1e-4)
 
 

@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import glmm_jax as gj
-from glmm_jax.fitting import objective
+from glmm_jax.fitting import batches, objective, runner
 from glmm_jax.fitting.progress import Progress
 from tests.scale import cases
 from tests.scale.cases import MODEL, PARAMS
@@ -91,7 +91,7 @@ def test_resuming_another_model_is_refused(data, whole):
 
 def test_ctrl_c_does_not_wait_for_the_rest_of_an_evaluation(data, whole, monkeypatch):
     """The batches are many, and each is held until the main thread has taken the signal."""
-    divide, evaluate, calls, taken = objective.batches.divide, objective.evaluate_batch, count(), threading.Event()
+    divide, evaluate, calls, taken = batches.divide, runner.evaluate_batch, count(), threading.Event()
     leave = objective.Objective.__exit__
 
     def held(*arguments):
@@ -100,8 +100,8 @@ def test_ctrl_c_does_not_wait_for_the_rest_of_an_evaluation(data, whole, monkeyp
         assert number < 10 or taken.wait(60)
         return evaluate(*arguments)
 
-    monkeypatch.setattr(objective.batches, "divide", lambda *arguments: divide(*arguments) * 500)
-    monkeypatch.setattr(objective, "evaluate_batch", held)
+    monkeypatch.setattr(batches, "divide", lambda *arguments: divide(*arguments) * 500)
+    monkeypatch.setattr(runner, "evaluate_batch", held)
     monkeypatch.setattr(objective.Objective, "__exit__", lambda *arguments: (taken.set(), leave(*arguments))[1])
     with pytest.raises(gj.Interrupted):
         gj.fit(MODEL, FAR, data)

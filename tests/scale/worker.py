@@ -16,7 +16,7 @@ from pytest import MonkeyPatch
 import glmm_jax as gj
 from glmm_jax.engine import tiling
 from glmm_jax.engine.binding import bind
-from glmm_jax.fitting import batches, objective
+from glmm_jax.fitting import batches, objective, runner
 from glmm_jax.fitting.parameters import Parameters
 from glmm_jax.fitting.progress import Progress
 from tests.scale import cases
@@ -65,7 +65,7 @@ def accelerator():
     (piece,) = bind(MODEL, PARAMS, data).pieces
     found["tile"] = piece.block.shape
     tiling.rows_per_tile = lambda: 128
-    events, evaluate, add_up = [], objective.evaluate_batch, batches.totals
+    events, evaluate, add_up = [], runner.evaluate_batch, batches.totals
 
     class Watched:
         def __init__(self, *arguments):
@@ -82,7 +82,7 @@ def accelerator():
     parameters = Parameters(PARAMS, None, None, data.dtype)
     with objective.Objective(MODEL, parameters, data, None) as likelihood:
         (point,) = likelihood.from_modes(parameters.start, SAMPLING, [None])
-        objective.evaluate_batch, batches.totals, sent, put = launch, Watched, [], jax.device_put
+        runner.evaluate_batch, batches.totals, sent, put = launch, Watched, [], jax.device_put
         jax.device_put = lambda tree, device: put(sent.append(tree) or tree, device)
         jax.config.update("jax_transfer_guard", "disallow")  # for the workers too
         with jax.transfer_guard_device_to_host("allow"):
