@@ -15,8 +15,7 @@ from glmm_jax.engine.processes import failing_together
 from glmm_jax.engine.rules import Rule, points_for
 from glmm_jax.fitting.ascent import ascend
 from glmm_jax.fitting.auto import Auto
-from glmm_jax.fitting.information import KnownBlock
-from glmm_jax.fitting.objective import Objective
+from glmm_jax.fitting.objective import KnownBlock, Objective
 from glmm_jax.fitting.parameters import Parameters
 from glmm_jax.fitting.progress import Progress
 from glmm_jax.fitting.records import Estimate, Settings
@@ -81,8 +80,8 @@ def estimate_with(
         climb = ascend if optimizer is None else OptaxAscent(optimizer, parameters, settings.log_prior)
         with Progress(progress) as bar, Objective(model, parameters, data, settings.log_prior) as objective:
             trail = trail or Trail(parameters)
-            objective.on_evaluation = trail.followed_by(bar)
-            begin = partial(Rounds, objective, parameters, method, climb, max_steps, trail, known)
+            objective.on_evaluation, objective.known = trail.followed_by(bar), known
+            begin = partial(Rounds, objective, parameters, method, climb, max_steps, trail)
             found = (first := begin()).run()
             if other_starts and found.covariance is not None and first.steps_left and not first.trapped:
                 higher = scout(objective, first.point, found.covariance, other_starts, first.ladder is not None)

@@ -4,9 +4,7 @@ Differences reuse the compiled gradient and warm modes, where a second derivativ
 times the fit's whole compilation. Steps are fractions of a standard error, so the parameters' scales do not matter.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,13 +14,6 @@ from glmm_jax.fitting.objective import Objective, Point
 
 MANY_GROUPS = 2000  # from here log L is so nearly quadratic that one-sided differences do
 _MANY_POINTS = 10**7  # rows times points, from which they must
-
-
-class KnownBlock(NamedTuple):
-    """Entries of θ whose curvature has a closed form, so that no differences need be taken along them."""
-
-    places: np.ndarray
-    information: Callable[[np.ndarray], np.ndarray]  # of θ
 
 
 @dataclass(frozen=True)
@@ -47,15 +38,15 @@ def first_metric(point: Point, objective: Objective) -> DenseMetric:
     return metric
 
 
-def measure(
-    objective: Objective, point: Point, metric: DenseMetric, known: KnownBlock | None = None, rough: bool = False
-) -> Information:
+def measure(objective: Objective, point: Point, metric: DenseMetric, rough: bool = False) -> Information:
     """Also resets `metric` to the result."""
     single = objective.data.dtype == np.float32
     large = objective.n_groups >= MANY_GROUPS or objective.cost(point.rule) >= _MANY_POINTS
     sides = (1,) if (large or rough) and not single else (1, -1)
     fraction, effort = 0.1 if single else 1e-3 * len(sides), NEARBY if large else Effort()
-    places, block = (known.places, known.information(point.theta)) if known else (np.zeros(0, int), np.zeros((0, 0)))
+    places, block = np.zeros(0, int), np.zeros((0, 0))
+    if objective.known and (exact := objective.known.information(point.theta)) is not None:
+        places, block = objective.known.places, exact
     n = len(point.theta) - len(places)
     for _ in range(3):
         basis, flat = _basis(metric.information, units(point.theta), places)

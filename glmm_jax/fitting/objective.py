@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,6 +23,13 @@ from glmm_jax.fitting.threads import one_blas_thread, usable_cores
 _COMPILING = 5e8  # rows times points that take about as long as compiling does
 
 
+class KnownBlock(NamedTuple):
+    """Entries of θ whose curvature has a closed form, so that no differences need be taken along them."""
+
+    places: np.ndarray
+    information: Callable[[np.ndarray], np.ndarray | None]  # of θ; None where it cannot be computed well
+
+
 class Objective:
     """Use as a context manager, in 64-bit mode. Evaluations start from an earlier point's modes."""
 
@@ -36,6 +43,7 @@ class Objective:
     ) -> None:
         self.model, self.data, self.evaluations = model.reparameterised(parameters.to_params, parameters.key), data, 0
         self.on_evaluation: Callable[[Point], None] = lambda point: None
+        self.known: KnownBlock | None = None
         self._theta = parameters.start.astype(data.dtype)
         self._runner, self._held = Runner(self.model, self._theta, data, snug), ExitStack()
         self.prior = None if log_prior is None else bind_prior(log_prior, parameters, self._theta)

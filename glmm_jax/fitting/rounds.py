@@ -12,7 +12,7 @@ from glmm_jax.fitting import plateaus
 from glmm_jax.fitting.ascent import ascend
 from glmm_jax.fitting.auto import Auto, Ladder, sampling_error
 from glmm_jax.fitting.folds import FoldWatch
-from glmm_jax.fitting.information import MANY_GROUPS, Information, KnownBlock, first_metric, measure
+from glmm_jax.fitting.information import MANY_GROUPS, Information, first_metric, measure
 from glmm_jax.fitting.metrics import DenseMetric, Metric
 from glmm_jax.fitting.objective import Objective, Point
 from glmm_jax.fitting.other_modes import search_again
@@ -34,7 +34,6 @@ class Rounds:
         climb: Callable[..., tuple[Point, int]],
         max_steps: int,
         trail: Trail,
-        known: KnownBlock | None = None,
         point: Point | None = None,
     ) -> None:
         self.objective, self.parameters, self.climb, self.steps_left = objective, parameters, climb, max_steps
@@ -50,7 +49,7 @@ class Rounds:
             self.last_rule = method if climb is ascend and max_steps > 100 and not self.resumes_near_maximum else None
         rule = Ladder.first_rule if isinstance(method, Auto) or self.last_rule else method
         self.point = point or self._first_point(start, rule)
-        self.metric, self.known = self._first_metric(), known
+        self.metric = self._first_metric()
         # Standard errors are measured where the ascent stops, and vary less with θ the more subjects there are.
         self.tolerance = float(np.clip(1e-11 * objective.n_groups, 1e-10, 1e-6))
         self.limit = _CONVERGED
@@ -157,7 +156,7 @@ class Rounds:
 
     def _measure(self) -> None:
         if isinstance(self.metric, DenseMetric):
-            self.information, self.flat = measure(self.objective, self.point, self.metric, self.known), {}
+            self.information, self.flat = measure(self.objective, self.point, self.metric), {}
 
     def _leave_false_maximum(self) -> bool:
         if self.information is None or not isinstance(self.metric, DenseMetric):

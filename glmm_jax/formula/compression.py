@@ -18,7 +18,7 @@ from glmm_jax.engine.model import Model
 from glmm_jax.engine.pure import Pure
 from glmm_jax.engine.tracing import MAX_UNROLLED
 from glmm_jax.families import Family, get_family
-from glmm_jax.fitting.information import KnownBlock
+from glmm_jax.fitting.objective import KnownBlock
 from glmm_jax.fitting.parameters import Parameters
 from glmm_jax.fitting.records import Estimate
 from glmm_jax.formula.least_squares import products_by_group
@@ -44,7 +44,7 @@ def compress(
     family: Family, submodels: dict[str, Submodel], data: GroupedData, start: dict[str, Any]
 ) -> Compressed | None:
     """None unless the model is linear, with one factor and one σ, and has more rows than effects."""
-    if not (is_linear(family, submodels) and family is get_family(family.name)) or data.factors is not None:
+    if not is_linear(family, submodels) or data.factors is not None:
         return None
     mean, dispersion = submodels["mean"], submodels["dispersion"]
     p, q = mean.basis.size, sum(e.basis.size for e in mean.effects)

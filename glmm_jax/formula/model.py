@@ -18,7 +18,7 @@ from glmm_jax.engine.grouping import group_on_host
 from glmm_jax.engine.model import Model
 from glmm_jax.engine.pure import Pure
 from glmm_jax.engine.tracing import MAX_UNROLLED
-from glmm_jax.families import Family, Inputs
+from glmm_jax.families import Family, Inputs, get_family
 from glmm_jax.formula.design import Design
 from glmm_jax.formula.outcome import Outcome, base_name
 from glmm_jax.formula.submodels import Effects, Submodel
@@ -47,8 +47,7 @@ def count_effects(submodels: dict[str, Submodel]) -> dict[str, int]:
 
 def is_linear(family: Family, submodels: dict[str, Submodel]) -> bool:
     """Whether the log density is quadratic in the effects, so that Laplace's approximation is exact."""
-    normal = (family.name, family.link.name) in (("gaussian", "identity"), ("lognormal", "log"))
-    return normal and family.log_concave and _effects_in_mean_only(submodels)
+    return family in map(get_family, ("gaussian", "lognormal")) and _effects_in_mean_only(submodels)
 
 
 def _effects_in_mean_only(submodels: dict[str, Submodel]) -> bool:

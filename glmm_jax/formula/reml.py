@@ -15,7 +15,7 @@ import numpy as np
 
 from glmm_jax.engine.data import GroupedData
 from glmm_jax.fitting.priors import OnHost
-from glmm_jax.formula.least_squares import OneFactor, SeveralFactors
+from glmm_jax.formula.generalised import Generalised
 from glmm_jax.formula.structures import factors_and_slopes
 from glmm_jax.formula.submodels import Submodel
 
@@ -24,47 +24,35 @@ def restriction(submodels: dict[str, Submodel], data: GroupedData) -> OnHost:
     return OnHost(_Restriction(submodels, data))
 
 
-class _Restriction:
+class _Restriction(Generalised):
     """Parameters, and all that follows from them, have a first axis for several values."""
 
     def __init__(self, submodels: dict[str, Submodel], data: GroupedData) -> None:
-        self._mean, self._dispersion = mean, dispersion = submodels["mean"], submodels["dispersion"]
-        rows, n_rows = jax.tree.map(np.asarray, data.rows), data.n_rows
-
-        def dense(role: str, name: str, constant: bool) -> np.ndarray:
-            return np.hstack([np.ones((n_rows, int(constant))), rows[role].get(name, np.zeros((n_rows, 0)))])
-
-        x = dense("mean", "x", mean.basis.constant)
-        z = [dense("mean", f"z{k}", effects.basis.constant) for k, effects in enumerate(mean.effects)]
-        self._problem = OneFactor(data, x, z) if data.factors is None else SeveralFactors(data, x, z, submodels)
-        self._d = dense("dispersion", "x", dispersion.basis.constant)
-        self._weights = np.repeat(np.asarray(data.weights), np.asarray(data.counts))
-        self._weights = self._weights * rows.get("frequency", 1.0) * rows.get("precision", 1.0)
-        self._weights *= np.exp(-2 * rows["dispersion"].get("offset", 0.0))
-        one_sigma = dispersion.basis.constant and dispersion.basis.size == 1
-        self._known = self._problem.cross_products(self._weights) if one_sigma else None
+        super().__init__(submodels, data)
         # The last term turns the determinant of the working columns into that of the user's.
-        self._constant = x.shape[1] / 2 * math.log(2 * math.pi) + np.linalg.slogdet(mean.basis.transform)[1]
+        self._constant = (
+            self.mean.basis.size / 2 * math.log(2 * math.pi) + np.linalg.slogdet(self.mean.basis.transform)[1]
+        )
 
     def __call__(self, params: Any) -> tuple[np.ndarray, Any]:
-        gradient, gammas = jax.tree.map(np.zeros_like, params), self._dispersion.origin + params["dispersion"]
-        pairs = zip(self._mean.effects, params["random"]["mean"], strict=True)
+        gradient, gammas = jax.tree.map(np.zeros_like, params), self.dispersion.origin + params["dispersion"]
+        pairs = zip(self.mean.effects, params["random"]["mean"], strict=True)
         found = [factors_and_slopes(effects.structure, thetas) for effects, thetas in pairs]
-        factors = [self._mean.unit * factor for factor, _ in found]
+        factors = [self.mean.unit * factor for factor, _ in found]
         with np.errstate(all="ignore"):
-            evaluate = self._by_rows if self._known is None else self._by_one_sigma
+            evaluate = self._by_rows if self.products is None else self._by_one_sigma
             values, gradient["dispersion"], *in_factors = evaluate(gammas, factors)
             gradient["random"]["mean"] = [
-                self._mean.unit * (outer[..., None] * inner).sum((1, 2))
+                self.mean.unit * (outer[..., None] * inner).sum((1, 2))
                 for outer, (_, inner) in zip(in_factors, found, strict=True)
             ]
         return self._constant + values, gradient
 
     def _by_one_sigma(self, gammas: np.ndarray, factors: list[np.ndarray]) -> list[np.ndarray]:
         """A(Λ, σ) = A(Λ / σ, 1) / σ²."""
-        sigmas, size = np.exp(gammas)[..., None], self._mean.basis.size
+        sigmas, size = np.exp(gammas)[..., None], self.mean.basis.size
         factors = [factor / sigmas for factor in factors]
-        values, in_factors, _, _ = self._solve(self._known, factors)
+        values, in_factors, _, _ = self._solve(self.products, factors)
         along = sum((slope * factor).sum((1, 2)) for slope, factor in zip(in_factors, factors, strict=True))
         in_gamma = np.broadcast_to(size - along, len(gammas))[:, None]
         return [values + size * gammas[:, 0], in_gamma, *(slope / sigmas for slope in in_factors)]
@@ -72,16 +60,16 @@ class _Restriction:
     def _by_rows(self, gammas: np.ndarray, factors: list[np.ndarray]) -> list[np.ndarray]:
         parts = []
         for k, gamma in enumerate(gammas):
-            weights, own = self._weights * np.exp(-2 * self._d @ gamma), [factor[k : k + 1] for factor in factors]
-            value, in_factors, inverse, effects = self._solve(self._problem.cross_products(weights), own)
-            residuals = self._problem.residuals(effects[0])
+            weights, own = self.weights * np.exp(-2 * self.columns @ gamma), [factor[k : k + 1] for factor in factors]
+            value, in_factors, inverse, effects = self._solve(self.problem.cross_products(weights), own)
+            residuals = self.problem.residuals(effects[0])
             leverages = weights * ((residuals @ inverse[0]) * residuals).sum(1)
-            parts.append([value, leverages[None] @ self._d, *in_factors])
+            parts.append([value, leverages[None] @ self.columns, *in_factors])
         return list(map(np.concatenate, zip(*parts, strict=True)))
 
     def _solve(self, products: Any, factors: list[np.ndarray]) -> tuple[np.ndarray, list[np.ndarray], np.ndarray, Any]:
         """-½ log|A|, its derivatives in the factors, A⁻¹ and ΛU."""
-        information, effects, scores = self._problem.solve(products, factors)
+        information, effects, scores = self.problem.solve(products, factors)
         usable, eye = np.isfinite(information.sum((1, 2))), np.eye(information.shape[1])
         sizes, axes = np.linalg.eigh(np.where(usable[:, None, None], information, eye))
         inverse = (axes / sizes[:, None]) @ axes.swapaxes(1, 2)

@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import glmm_jax as gj
-from glmm_jax.formula import compression
+from glmm_jax.formula import compression, generalised
 
 
 def frame(between=1.0, groups=300):
@@ -23,6 +23,7 @@ def frame(between=1.0, groups=300):
 def both(monkeypatch, *arguments, **options):
     fit = gj.glmm(*arguments, **options)
     monkeypatch.setattr(compression, "_MAX_COLUMNS", -1)
+    monkeypatch.setattr(generalised, "_MIN_SHARE", np.inf)
     return fit, gj.glmm(*arguments, **options)
 
 
@@ -83,3 +84,22 @@ def test_stand_ins_have_the_cross_products_and_a_normal_fourth_moment():
 def test_fixed_effects_cost_no_evaluations():
     fit = gj.glmm("y ~ x + v + level + (1 + x | g)", frame(groups=2500))
     assert fit.converged and fit.estimate.evaluations < len(fit.estimate.theta) + 4
+
+
+@pytest.mark.parametrize(
+    ("formula", "options"),
+    [
+        ("y ~ x + level + (1 | g) + (1 | n)", {"precision": "w"}),
+        pytest.param(
+            "exp(y) ~ 0 + x + v + (1 + x | g)",
+            {"family": "lognormal", "dispersion": "~ v", "group_weights": "copies", "frequency": "n", "reml": True},
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_whole_rows_have_the_information_that_differences_give(monkeypatch, formula, options):
+    fit = gj.glmm(formula, frame(groups=30), **options)
+    monkeypatch.setattr(generalised, "_MIN_SHARE", np.inf)
+    by_differences = gj.glmm(formula, frame(groups=30), **options)
+    assert fit.estimate.evaluations < by_differences.estimate.evaluations
+    assert_same(fit, by_differences)
