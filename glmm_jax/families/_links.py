@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jax import Array
 
 from ._names import look_up
@@ -56,9 +57,7 @@ def _symmetric(name: str, forward: Callable[..., Any], log_cdf: Callable[[Array]
 
 
 def _normal_quantile(mean: np.ndarray) -> np.ndarray:
-    from scipy.special import ndtri
-
-    return ndtri(mean)
+    return scipy.special.ndtri(mean)
 
 
 def _cloglog_pair(eta: Array) -> tuple[Array, Array]:

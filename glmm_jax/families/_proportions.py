@@ -77,11 +77,15 @@ def beta_binomial(link: Link) -> Family:
         return n * _bernoulli_variance(link, row) * (1 + (n - 1) / (1 + jnp.exp(row.log_dispersion)))
 
     def cdf(y: Array, row: Inputs) -> Array:
-        def add(k: Array, total: Array) -> Array:
-            return total + jnp.where(k <= y, jnp.exp(log_density(k.astype(y.dtype), row)), 0)
+        n, (a, b) = trials_or_one(row.trials), _beta_shapes(link, row)
 
-        nothing = jnp.zeros(jnp.broadcast_shapes(y.shape, row.rows), y.dtype)
-        return jax.lax.fori_loop(0, jnp.nanmax(y, initial=0).astype(int) + 1, add, nothing)
+        def add(step: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            (total, log_mass), k = state, step.astype(y.dtype)
+            log_ratio = jnp.log((n - k) / (k + 1) * ((k + a) / (n - k - 1 + b)))
+            return total + jnp.where(k <= y, jnp.exp(log_mass), 0), log_mass + log_ratio
+
+        zero = jnp.zeros(jnp.broadcast_shapes(y.shape, row.rows), y.dtype)
+        return jax.lax.fori_loop(0, jnp.nanmax(y, initial=0).astype(int) + 1, add, (zero, log_density(zero, row)))[0]
 
     return define_family(
         "beta_binomial",

@@ -6,7 +6,7 @@ the terms that matter, and their derivatives in the same pass. There are about 6
 
 from collections.abc import Callable
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -101,7 +101,7 @@ def _summed(terms: Callable[..., list[Array]]) -> Callable[..., list[Array]]:
         return lax.while_loop(lambda state: jnp.any(state[0] <= steps), add, start)[1]
 
     @sums.defjvp
-    def _(primals: tuple[_Window, Array, Array], tangents: tuple[_Window, Array, Array]) -> tuple[list[Array], ...]:
+    def _(primals: Any, tangents: Any) -> tuple[list[Array], list[Array]]:
         found = _summed(extended)(*primals)
         n = len(found) // 3
         return found[:n], [a * tangents[1] + b * tangents[2] for a, b in zip(found[n:-n], found[-n:], strict=True)]

@@ -189,8 +189,11 @@ class FormulaResponses(Responses):
             places, count = places[y[places] > count], count + 1
         if (places := np.flatnonzero(~summed)).size:
             y = y[places]
-            if family.censored or family.support.discrete:
-                found[:, places] = [at(_cdf, places, end) for end in (y.T if family.censored else (y - 1, y))]
+            if family.censored:
+                found[:, places] = [at(_cdf, places, end) for end in y.T]
+            elif family.support.discrete:
+                found[:, places] = at(_cdf, places, y - 1)
+                found[1, places] += np.exp(at(fast_log_density, places, y, size))
             else:  # only zero can be an atom
                 found[:, places] = at(_cdf, places, y)
                 if (zeros := places[y == 0]).size:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import scipy
 
 from glmm_jax.engine.arguments import check_choice, check_count
 from glmm_jax.fitting.progress import track
@@ -32,7 +33,6 @@ def residuals(fit: "Fit", kind: str = "quantile", *, effects: str | None = None,
             default for the others; or "zero".
     """
     import pandas as pd
-    from scipy.special import ndtri
 
     check_choice("kind", kind, ("quantile", "normal", "pearson", "response"))
     check_choice("effects", effects, (None, "sampled", "conditional", "zero"))
@@ -43,7 +43,7 @@ def residuals(fit: "Fit", kind: str = "quantile", *, effects: str | None = None,
     if by_rank:
         lower, upper = responses.probabilities(held, rng)
         values = lower + rng.random(len(lower)) * (upper - lower)
-        values = ndtri(values.clip(_EDGE, 1 - _EDGE)) if kind == "normal" else values
+        values = scipy.special.ndtri(values.clip(_EDGE, 1 - _EDGE)) if kind == "normal" else values
     else:
         mean, variance = responses.moments(held, rng)
         values = responses.observed - mean

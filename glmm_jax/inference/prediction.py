@@ -149,7 +149,7 @@ def _mean_square_change(fit: "Fit", observed: GroupedData, at_effects: Traced, e
     given = posterior(model, fit.params, observed, start=fit.modes if observed is fit.data else None)
     if observed.factors is not None or model.support is not None or (size := model.coordinates.size) not in _NODES:
         draws = (given.sample(as_key(random_key(rng)), _BATCH) for _ in range(_BATCHES))
-        return sum(np.asarray(_mean_over_draws(at_effects, theta, b, estimate)) for b in draws) / np.float64(_BATCHES)
+        return np.asarray(sum(np.asarray(_mean_over_draws(at_effects, theta, b, estimate)) for b in draws)) / _BATCHES
     locations, log_weights = gauss_hermite(_NODES[size])
     places = np.array(list(np.ndindex(size * (_NODES[size],))))
     z, weights = locations[places], np.exp(log_weights - locations**2 / 2)[places].prod(1)
