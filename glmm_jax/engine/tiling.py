@@ -17,6 +17,7 @@ from glmm_jax.engine.bijections import namespace
 from glmm_jax.engine.data import GroupedData, SizeClasses, take
 
 _STRIP_WIDTHS = (1, 2, 4, 8, 16, 32)
+_USUAL_WIDTH = 8  # preferred where it costs little more, so that similar data share code
 _STRIP_OVERHEAD = 2  # the cost of gathering to a strip and summing from it, in rows
 _ROOMY = 8191  # rows
 _MAX_UNSPLIT = 32  # XLA sums longer axes in a slower way
@@ -159,6 +160,8 @@ def row_block(classes: SizeClasses, room: Room) -> Block:
         return unsplit_block(
             round_up(width + width % 2) if room.least and width > 4 else width, 0, int(counts.sum()), room
         )
+    if room.least and _strips_cost(sizes, counts, _USUAL_WIDTH) < 1.1 * _strips_cost(sizes, counts, width):
+        width = _USUAL_WIDTH
     strips = np.repeat(-(-sizes // width), counts)
     # The largest subject must fit in a tile, and its size varies widely between data sets of one kind.
     rows = max(room.rows, _ROOMY) if room.may_grow and 16 * sizes[0] > room.rows else room.rows
