@@ -58,6 +58,7 @@ class GroupedData:
     factors: Factors | None = field(default=None, metadata={"static": True})
     level_tables: tuple[tuple[str, LabelTable], ...] = field(default=(), metadata={"static": True})
     row_table: LabelTable | None = field(default=None, metadata={"static": True})  # pandas' index, unless 0, 1, 2, ...
+    n_stand_ins: int = field(default=0, metadata={"static": True})  # last subjects, which stand for no group
 
     if TYPE_CHECKING:
         store: ClassVar[Any]  # the rows as they are held: a pytree of arrays, or a `Store`

@@ -52,8 +52,11 @@ def group(
 
 
 def group_on_host(rows: Any, by: Any, weights: Any = None) -> GroupedData:
-    """`group` for rows that nobody will change and that a fit will cut into tiles: no copy, and no transfer."""
-    return _on_host(rows, by, None, weights, np.float64, None, [None], copy=False)
+    """`group` for arrays of our own that a fit will cut into tiles. They become read-only, and are not copied."""
+    data = _on_host(rows, by, None, weights, np.float64, None, [None], copy=False)
+    for column in jax.tree.leaves((rows, data.rows if data.is_plain else None)):
+        column.flags.writeable = False
+    return data
 
 
 def _on_host(

@@ -1,18 +1,18 @@
 """Functions whose traces can be kept. A user's never is one: its closure may change between calls."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial, wraps
 from typing import Any
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Pure:
     """`function(constants, ...)`, which reads nothing else. Under equal keys, functions compute the same thing."""
 
     key: Hashable
-    function: Callable[..., Any] = field(compare=False)
-    constants: Any = field(default=(), compare=False)  # a pytree of arrays
+    function: Callable[..., Any]
+    constants: Any = ()  # a pytree of arrays
 
     def __call__(self, *arguments: Any) -> Any:
         return self.function(self.constants, *arguments)

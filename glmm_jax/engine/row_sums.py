@@ -15,7 +15,7 @@ from glmm_jax.engine.derivatives import is_float
 from glmm_jax.engine.program import Node, Program, Step, Values
 from glmm_jax.engine.tiling import rows_per_tile
 
-_LONG = 60  # steps
+_LONG = 35  # steps
 # Each of these is a long expression in itself. The first marks those of `fast_math`.
 _SPECIAL = frozenset({
     "bitcast_convert_type", "atan", "atan2", "cos", "digamma", "erf", "erfc", "exp", "expm1", "lgamma", "log", "log1p",

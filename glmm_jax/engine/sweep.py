@@ -51,11 +51,11 @@ def total(problem: Problem, data: GroupedData, start: Any, points: Points | None
         return on_each_device(lambda x, own, begin: total(x[0], own, begin, x[1]), (problem, points), data, start)
 
     def run(piece: Piece) -> Any:
-        load = _loader(problem, piece, data, start)
+        load, integrand = _loader(problem, piece, data, start), piece.integrand
 
         def tile_total(arguments: tuple[_Loaded, jax.Array, Points | None]) -> tuple[jax.Array, jax.Array]:
             loaded, weights, points = arguments
-            out = integrate_peak(piece.integrand, loaded.tile, find_peak(piece.integrand, *loaded), points)
+            out = integrate_peak(integrand, loaded.tile, find_peak(integrand, *loaded), points)
             counts = weights > 0
             return (weights * jnp.where(counts, out.log_likelihood, 0)).sum(), jnp.where(counts, out.status, 0)
 

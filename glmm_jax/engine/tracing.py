@@ -35,11 +35,7 @@ Value = Node | np.ndarray
 def trace(function: Callable[..., Any], *examples: Any, unroll: Collection[int] = ()) -> Traced:
     """Trace `function` on the shapes of `examples`, unrolling what depends on the arguments at positions `unroll`."""
     if isinstance(function, Pure):
-        leaves, structure = jax.tree.flatten((examples, function.constants))
-        types, modes = tuple(_type(x.shape, x.dtype) for x in leaves), (on_cpu(), jax.enable_x64.value)
-        kept, n = _kept(function, structure, types, tuple(unroll), modes), len(jax.tree.leaves(examples))
-        given = {node: x for node, x in zip(kept.arguments[n:], leaves[n:], strict=True) if node in kept.program.inputs}
-        return replace(kept, arguments=kept.arguments[:n], captured=kept.captured | given)
+        return _trace_once(function, examples, tuple(unroll))
     # A new lambda, because JAX caches traces by function and would keep a closure's old values.
     with jax.disable_jit(False):
         closed, shapes = jax.make_jaxpr(lambda *arguments: function(*arguments), return_shape=True)(*examples)
@@ -53,11 +49,22 @@ def trace(function: Callable[..., Any], *examples: Any, unroll: Collection[int] 
     return Traced(program, arguments, jax.tree.structure(shapes), captured)
 
 
+def _trace_once(pure: Pure, examples: tuple[Any, ...], unroll: tuple[int, ...]) -> Traced:
+    """The constants are traced as a last argument, and handed back as if they had been captured."""
+    leaves, structure = jax.tree.flatten((examples, pure.constants))
+    types, n = tuple(_type(x.shape, x.dtype) for x in leaves), len(jax.tree.leaves(examples))
+    if not (slot := _kept(pure.key, structure, types, unroll, on_cpu(), jax.enable_x64.value)):
+        shapes, constants = jax.tree.unflatten(structure, types)
+        slot.append(trace(lambda *given: pure.function(given[-1], *given[:-1]), *shapes, constants, unroll=unroll))
+    kept = slot[0]
+    given = {node: x for node, x in zip(kept.arguments[n:], leaves[n:], strict=True) if node in kept.program.inputs}
+    return replace(kept, arguments=kept.arguments[:n], captured=kept.captured | given)
+
+
 @lru_cache(maxsize=128)
-def _kept(pure: Pure, structure: Any, types: tuple[Any, ...], unroll: tuple[int, ...], modes: Hashable) -> Traced:
-    """With the constants as a last argument. JAX's `modes` bear on a trace too."""
-    examples, constants = jax.tree.unflatten(structure, types)
-    return trace(lambda *given: pure.function(given[-1], *given[:-1]), *examples, constants, unroll=unroll)
+def _kept(*key: Hashable) -> list[Traced]:
+    """A place for one trace. The function stays out of the cache, for its closure may hold data."""
+    return []
 
 
 def _with_fast_math(operation: Operation, equation: core.JaxprEqn) -> Operation:

@@ -78,7 +78,8 @@ def compress(
     first = products(start)
     start["mean"] = np.linalg.lstsq(first[:p, :p], first[:p, p])[0] / mean.unit
     known = KnownBlock(parameters.places["mean"], lambda x: mean.unit**2 * products(parameters.to_params(x))[:p, :p])
-    return Compressed(*_problem(submodels, table.reshape(-1, q + p + 2), all_weights, constant), start, known)
+    model, fewer = _problem(submodels, table.reshape(-1, q + p + 2), all_weights, constant)
+    return Compressed(model, fewer.changed(n_stand_ins=len(shares)), start, known)
 
 
 def for_original(found: Estimate, data: GroupedData) -> Estimate:

@@ -46,12 +46,12 @@ def as_factor(column: pd.Series) -> Factor:
     if isinstance(column.dtype, np.dtype) and column.dtype.kind in "iu" and column.is_monotonic_increasing:
         numbers, codes = encode(column.to_numpy(), "")  # without hashing
         return Factor(codes, pd.Index(numbers))
-    if isinstance(column.dtype, pd.StringDtype):  # Python sorts text several times faster than NumPy
-        codes, levels = pd.factorize(column)
+    is_text = isinstance(column.dtype, pd.StringDtype)
+    codes, levels = pd.factorize(column, sort=not is_text)
+    if is_text:  # Python sorts it several times faster than NumPy
         order = np.array(sorted(range(len(levels)), key=levels.tolist().__getitem__), int)
-        return replace(Factor(codes, levels).reordered(order), alphabetical=True)
-    codes, levels = pd.factorize(column, sort=True)
-    if levels.dtype.kind in "iub":
+        codes, levels = np.append(np.argsort(order), -1)[codes], levels[order]  # -1 is a missing value
+    elif levels.dtype.kind in "iub":
         levels = pd.Index(levels.to_numpy())
     elif levels.dtype.kind == "f" and np.all((levels == np.rint(levels)) & (np.abs(levels) <= 2**53)):
         levels = levels.astype(np.int64)  # a missing value makes pandas hold whole numbers as floats

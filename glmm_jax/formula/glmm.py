@@ -14,7 +14,7 @@ from glmm_jax.fitting.threads import one_blas_thread
 from glmm_jax.formula import report
 from glmm_jax.formula.compression import compress, for_original
 from glmm_jax.formula.design import Design, build_design
-from glmm_jax.formula.errors import FormulaError
+from glmm_jax.formula.errors import DataError, FormulaError
 from glmm_jax.formula.evaluation import Functions
 from glmm_jax.formula.generalised import fixed_block
 from glmm_jax.formula.model import build_data, build_model, is_linear, start_params
@@ -23,7 +23,7 @@ from glmm_jax.formula.reml import restriction
 from glmm_jax.formula.restarts import narrowing, other_starts
 from glmm_jax.formula.result import FormulaFit
 from glmm_jax.formula.start import start_submodels
-from glmm_jax.formula.submodels import build_submodels
+from glmm_jax.formula.submodels import build_submodels, row_weights
 from glmm_jax.inference.likelihood import Fitted
 from glmm_jax.inference.notes import FitWarning
 
@@ -129,6 +129,15 @@ def choose_method(design: Design, linear: bool, method: Rule | Auto, reml: bool)
         raise FormulaError(
             "reml=True needs a linear model: gaussian with the identity link, or lognormal, "
             "without censoring, zero inflation or random effects in the dispersion."
+        )
+    if (
+        reml
+        and (counts := row_weights(design)) is not None
+        and counts.sum() <= len(design.predictors["mean"].fixed.names)
+    ):
+        raise DataError(
+            f"reml=True needs more observations than fixed effects, but the weights add up to {counts.sum():g}. "
+            "frequency= and group_weights= count observations; relative weights belong in precision=."
         )
     if not design.groups or (linear and isinstance(method, Auto)):
         method = Laplace()

@@ -64,6 +64,8 @@ def build_columns(terms: Sequence[Term], evaluator: Evaluator, limit: int) -> Co
     nodes = dict.fromkeys(node for term in terms for node in term)
     _require_distinct([node.label for node in nodes])
     variables = {node.label: evaluator.variable(node) for node in nodes}
+    if "1" in variables:
+        raise DataError("A predictor cannot be named '1', which stands for the intercept. Rename the column.")
     levels = {label: value.levels for label, value in variables.items() if isinstance(value, Factor)}
     for label, found in levels.items():
         if len(found) < 2:

@@ -1,5 +1,6 @@
 """The family with its wrappers, and the response in the form that this family reads."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -55,8 +56,9 @@ def base_name(family: Family) -> str | None:
     stem = family.name.removeprefix("censored_").removeprefix("zero_inflated_").removeprefix("hurdle_")
     for name in (stem, f"truncated_{stem}"):
         known = family.link.name in families.FAMILY_LINKS.get(name, ())
-        if known and wrapped_as(families.get_family(name, family.link.name), family.name) == family:
-            return name
+        with suppress(ValueError):  # a user's name for a wrapping that does not exist
+            if known and wrapped_as(families.get_family(name, family.link.name), family.name) == family:
+                return name
     return None
 
 

@@ -1,5 +1,9 @@
 """Compiling is the largest cost of a fit, so recompiling is a regression."""
 
+import gc
+import weakref
+
+import jax
 import numpy as np
 import pytest
 from jax.scipy.stats import norm
@@ -51,7 +55,9 @@ def test_a_kept_trace_holds_no_numbers_of_its_data():
 
 def test_a_family_of_the_user_is_traced_anew():
     known = {"sd": 1.0}
-    family = gj.families.define_family("known", lambda y, row: norm.logpdf(y, row.eta, known["sd"]), log_concave=True)
+    family = gj.families.define_family(
+        "censored_gamma", lambda y, row: norm.logpdf(y, row.eta, known["sd"]), log_concave=True
+    )
     errors = []
     for known["sd"] in (1.0, 3.0):
         errors.append(gj.glmm("y ~ 1", clustered(0, 40), family).coef_se.iloc[0])
@@ -70,3 +76,14 @@ def test_small_data_get_a_tile_of_their_own_once_padding_has_cost_a_compilation(
     np.testing.assert_allclose(snug.log_likelihood, padded.log_likelihood, rtol=1e-12)
     np.testing.assert_allclose(snug.covariance, padded.covariance, rtol=1e-6)
     np.testing.assert_allclose(snug.random_effects["g"], padded.random_effects["g"], rtol=1e-7)
+
+
+def test_a_kept_trace_holds_neither_data_nor_tracers():
+    fit = gj.glmm("y ~ 0 + z + (1 | g)", clustered(0, 40), "gaussian")
+    with jax.enable_x64(True), jax.checking_leaks():
+        value = jax.jit(lambda params, fit=fit: gj.log_marginal(fit.model, params, fit.data, gj.Laplace()))
+        np.testing.assert_allclose(value(fit.working_params), fit.log_likelihood, rtol=1e-12)
+    data = [weakref.ref(fit.data), weakref.ref(fit.for_totals.data)]
+    del fit, value
+    gc.collect()
+    assert [each() for each in data] == [None, None]

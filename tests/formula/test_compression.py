@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 
 import glmm_jax as gj
 from glmm_jax.formula import compression, generalised
+from glmm_jax.inference.likelihood import reopened
 
 
 def frame(between=1.0, groups=300):
@@ -103,3 +104,16 @@ def test_whole_rows_have_the_information_that_differences_give(monkeypatch, form
     by_differences = gj.glmm(formula, frame(groups=30), **options)
     assert fit.estimate.evaluations < by_differences.estimate.evaluations
     assert_same(fit, by_differences)
+
+
+def test_stand_ins_do_not_count_as_groups_and_rows_cannot_be_changed():
+    fit = gj.glmm("y ~ x + v + level + (1 + x | g)", frame(groups=20))
+    with reopened(*fit.for_totals) as (objective, _):
+        assert (objective.n_groups, objective.n_subjects) == (20, 32)
+    with pytest.raises(ValueError, match="read-only"):
+        fit.data.rows["y"][:] = 0
+
+
+def test_reml_refuses_weights_that_leave_no_observations():
+    with pytest.raises(gj.DataError, match="weights add up to"):
+        gj.glmm("y ~ x + (1 | g)", frame(groups=20).assign(share=1e-4), reml=True, group_weights="share")
