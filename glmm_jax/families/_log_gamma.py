@@ -10,13 +10,15 @@ arithmetic into each reader and take several times as long to compile and to run
 
 import math
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, partial, reduce
+from operator import add
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from glmm_jax.engine.derivatives import moving_positions
 from glmm_jax.engine.fast_math import polynomial
 
 from ._special import LOG_2PI, falling
@@ -30,10 +32,15 @@ def _in_log(scaled: Callable[..., Array], order: int = 0) -> Callable[..., Array
     """A function of (log x, *data), from `scaled(n, log x, *data)` = xⁿ f⁽ⁿ⁾(x), which stays in range for every x."""
     function = jax.custom_jvp(jax.jit(partial(scaled, order)))
 
-    @function.defjvp
+    @partial(function.defjvp, symbolic_zeros=True)
     def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
-        value, following = function(*primals), _in_log(scaled, order + 1)(*primals)
-        return value, (order * value + following if order else following) * tangents[0]
+        value, (log_x, *data), changes = function(*primals), primals, []
+        if moving_positions(tangents[0]):
+            following = _in_log(scaled, order + 1)(*primals)
+            changes.append((order * value + following if order else following) * tangents[0])
+        if moving_positions(tangents[1:]):  # seldom: as for a number of trials that is estimated
+            changes.append(jax.jvp(partial(scaled, order, log_x), data, list(tangents[1:]))[1])
+        return value, reduce(add, changes) if changes else jnp.zeros_like(value)
 
     return function
 
@@ -112,5 +119,5 @@ def _scaled_rising(order: int, log_x: Array, y: Array) -> Array:
 
 def log_multichoose(log_size: Array, y: Array) -> Array:
     """log Γ(size + y) - log Γ(size) - log y! for a count y, accurate for any ratio of size to y."""
-    positive = jax.lax.stop_gradient(jnp.where(y > 0, y, 1))
+    positive = jnp.where(y > 0, y, 1)
     return jnp.where(y > 0, _in_log(_scaled_rising)(log_size, positive) - log_factorial_excess(positive), 0)

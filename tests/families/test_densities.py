@@ -218,3 +218,16 @@ def test_values_anywhere(name):
         assert_allclose(ours(y, eta, log_dispersion), float(expected), rtol=1e-11, atol=1e-11)
 
     check()
+
+
+@pytest.mark.parametrize("name", ["binomial", "beta_binomial"])
+def test_a_count_and_its_trials_can_be_estimated(name):
+    def exact(y, n):
+        p, phi = 1 / (1 + mp.exp(-0.25)), mp.exp(0.5)
+        a, b = p * phi, (1 - p) * phi
+        kernel = p**y * (1 - p) ** (n - y) if name == "binomial" else mp.beta(y + a, n - y + b) / mp.beta(a, b)
+        return mp.log(mp.binomial(n, y) * kernel)
+
+    slopes = jax.jit(jax.grad(lambda x: get_family(name).log_density(x[0], Inputs(0.25, 0.5, trials=x[1]))))
+    expected = [float(mp.diff(exact, (3, 9), order)) for order in ((1, 0), (0, 1))]
+    assert_allclose(slopes(np.array([3.0, 9.0])), expected, rtol=1e-10)
