@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from glmm_jax.engine.failures import describe_missing
+from glmm_jax.engine.pure import Pure
 from glmm_jax.engine.rules import Importance, Laplace, Quadrature, Rule
 from glmm_jax.engine.status import describe, has_value
 from glmm_jax.fitting import plateaus
@@ -91,11 +92,12 @@ class Rounds:
         return self._result()
 
     def _first_point(self, start: np.ndarray, rule: Rule) -> Point:
-        if not start.all():  # some libraries' gradients are wrong at a logit of exactly zero
-            (nudged,) = self.objective.from_modes(start + 1e-30 * np.sqrt(np.arange(2, len(start) + 2)), rule, [None])
-            if np.isfinite(nudged.value):
-                return nudged
-        return self._usable(*self.objective.from_modes(start, rule, [None]))
+        point = self._usable(*self.objective.from_modes(start, rule, [None]))
+        if start.all() or isinstance(self.objective.model.log_likelihood, Pure):
+            return point
+        # Unlike our own families, some libraries' gradients are wrong at a logit of exactly zero.
+        nudged = self.objective(start + 1e-30 * np.sqrt(np.arange(2, len(start) + 2)), point)
+        return nudged if np.isfinite(nudged.value) else point
 
     def _approach(self, rule: Rule) -> None:
         start = self.point

@@ -130,11 +130,8 @@ def choose_method(design: Design, linear: bool, method: Rule | Auto, reml: bool)
             "reml=True needs a linear model: gaussian with the identity link, or lognormal, "
             "without censoring, zero inflation or random effects in the dispersion."
         )
-    if (
-        reml
-        and (counts := row_weights(design)) is not None
-        and counts.sum() <= len(design.predictors["mean"].fixed.names)
-    ):
+    counts = row_weights(design) if reml else None
+    if counts is not None and counts.sum() <= len(design.predictors["mean"].fixed.names):
         raise DataError(
             f"reml=True needs more observations than fixed effects, but the weights add up to {counts.sum():g}. "
             "frequency= and group_weights= count observations; relative weights belong in precision=."

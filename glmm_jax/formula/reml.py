@@ -30,9 +30,8 @@ class _Restriction(Generalised):
     def __init__(self, submodels: dict[str, Submodel], data: GroupedData) -> None:
         super().__init__(submodels, data)
         # The last term turns the determinant of the working columns into that of the user's.
-        self._constant = (
-            self.mean.basis.size / 2 * math.log(2 * math.pi) + np.linalg.slogdet(self.mean.basis.transform)[1]
-        )
+        basis = self.mean.basis
+        self._constant = basis.size / 2 * math.log(2 * math.pi) + np.linalg.slogdet(basis.transform)[1]
 
     def __call__(self, params: Any) -> tuple[np.ndarray, Any]:
         gradient, gammas = jax.tree.map(np.zeros_like, params), self.dispersion.origin + params["dispersion"]
