@@ -12,6 +12,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from glmm_jax.engine import lapack
+from glmm_jax.engine.backend import on_cpu
+from glmm_jax.engine.derivatives import select
 from glmm_jax.engine.integrand import Integrand, Parts
 from glmm_jax.engine.kernel import find_peak, integrate_peak
 from glmm_jax.engine.mode_search import Effort
@@ -106,10 +108,15 @@ def evaluate_batch(
             one_tile(index),
         )
 
-    one_tile = jax.jit(one_tile)  # traced once, for its shapes and for the loop
-    shapes = jax.eval_shape(one_tile, jnp.int32(0))
-    empty = jax.tree.map(lambda x: jnp.zeros((len(batch.weights), *x.shape), x.dtype), shapes)
-    outcomes = lax.fori_loop(jnp.int32(0), batch.count, store, empty)
+    if on_cpu() or len(batch.weights) == 1:
+        one_tile = jax.jit(one_tile)  # traced once, for its shapes and for the loop
+        shapes = jax.eval_shape(one_tile, jnp.int32(0))
+        empty = jax.tree.map(lambda x: jnp.zeros((len(batch.weights), *x.shape), x.dtype), shapes)
+        outcomes = lax.fori_loop(jnp.int32(0), batch.count, store, empty)
+    else:  # an accelerator has room for them all at once
+        indices = jnp.arange(len(batch.weights), dtype=jnp.int32)
+        outcomes = jax.vmap(one_tile)(indices)
+        outcomes = select(indices < batch.count, outcomes, jax.tree.map(jnp.zeros_like, outcomes))
     if not with_scores:
         return outcomes._replace(derivative=pull_back(jax.tree.map(lambda x: x.sum(0), outcomes.derivative))[0])
     return outcomes

@@ -19,6 +19,7 @@ from glmm_jax.engine.status import has_value
 from glmm_jax.fitting.batch_kernel import Batch, Outcome, precompute
 
 _NUMBERS_PER_BATCH, _MAX_TILES = 2**19, 64  # enough that dispatch, which holds Python's lock, is a small part of a call
+_NUMBERS_SIDE_BY_SIDE, _MAX_SIDE_BY_SIDE = 2**22, 256
 _NUMBERS_PER_SLOT = 16  # about what a call returns for a subject
 
 
@@ -44,12 +45,15 @@ def send(tree: Any, device: Any) -> Any:
     return tree if device is None and on_cpu() else jax.device_put(tree, device)
 
 
-def divide(piece: Piece, part: Part, workers: int) -> list[tuple[Piece, Part, np.ndarray, int]]:
+def divide(piece: Piece, part: Part, workers: int, snug: bool) -> list[tuple[Piece, Part, np.ndarray, int]]:
     """Arguments of `prepare`: batches of about equal work, in a number that the workers can share evenly."""
     n_tiles, rows = piece.block.n_tiles, piece.block.shape[0] * piece.block.shape[-1]
     term, per = piece.integrand.terms.likelihood, piece.block.width if piece.integrand.whole_subjects else 1
     numbers = rows * max(term.size(term.data) // per, 8) + _NUMBERS_PER_SLOT * piece.block.shape[1]
-    size = min(max(_NUMBERS_PER_BATCH // numbers, 1), _MAX_TILES) if on_cpu() else 1
+    if on_cpu():
+        size = min(max(_NUMBERS_PER_BATCH // numbers, 1), _MAX_TILES)
+    else:  # only a snug tile leaves it room for other responses
+        size = min(max(_NUMBERS_SIDE_BY_SIDE // numbers, 1), _MAX_SIDE_BY_SIDE) if snug else 1
     count = min(-(-n_tiles // (size * workers)) * workers, n_tiles)
     piece = replace(piece, integrand=_first_seen(piece.integrand), inputs=send(piece.inputs, part.device))
     return [(piece, part, tiles, size) for tiles in np.array_split(np.arange(n_tiles), count)]
@@ -91,7 +95,7 @@ def totals(out: Outcome, work: Work, batch: Batch, copies: int) -> Any:
     An accelerator keeps them, so that nothing waits for it here.
     """
     numbers = out.log_likelihood, out.status, out.derivative
-    if not on_cpu():
+    if not on_cpu() and len(work.weights) == 1:
         return _totals_on_device(*numbers, batch.weights)
     values, status, derivative = _first(copies * work.n_tiles, *numbers)
     with np.errstate(all="ignore"):
@@ -114,7 +118,7 @@ def _totals(values: Any, status: Any, derivative: Any, weights: Any) -> Any:
 
 def score_products(out: Outcome, work: Work) -> Any:
     """Σ weight · score scoreᵀ, computed where the scores are."""
-    if on_cpu() or isinstance(out.derivative, np.ndarray):
+    if on_cpu() or len(work.weights) > 1 or isinstance(out.derivative, np.ndarray):
         return _products(*_first(work.n_tiles, out.derivative, work.weights))
     return _products_on_device(out.derivative, work.load().weights)
 

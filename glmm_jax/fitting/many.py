@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from glmm_jax.engine.backend import on_cpu
 from glmm_jax.engine.data import GroupedData, to_device
 from glmm_jax.engine.mode_search import Effort
 from glmm_jax.engine.model import Model
@@ -62,7 +63,7 @@ class Batcher:
         usual = settings.optimizer is None and settings.max_steps >= _MIN_STEPS and data.dtype == np.float64
         if not usual or (data.factors is not None and data.n_rows > _MAX_LINKED_ROWS):
             return
-        snug = count > _MANY and data.n_rows < _FEW_ROWS
+        snug = (count > _MANY and data.n_rows < _FEW_ROWS) or not on_cpu()
         with Objective(model, parameters, data, settings.log_prior, snug) as objective:
             if objective.batch_sizes():
                 # Compiled here, and not on every thread.
