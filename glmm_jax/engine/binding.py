@@ -120,14 +120,16 @@ def bind(model: Model, params: Any, data: GroupedData, reusable: bool = False) -
         numbers = _NUMBERS_PER_ROW * max(budget, data.size_classes[0][0])
         slots = min(max(numbers // per_slot, 1), lapack.max_batch(q * (q > MAX_UNROLLED)), *batches)
         room = tiling.Room(budget if model.whole_subjects else min(budget, batches[1]), slots)
-        cheap = not model.whole_subjects and q <= MAX_UNROLLED and all(map(_is_cheap, terms))
+        cheap = not model.whole_subjects and _is_cheap(terms, q)
         block = layout(*shape, tiling.reusable(room, cheap, q) if reusable else room)
         return Piece(Integrand(terms, algebra, model.whole_subjects, data.has_empty_subjects), block, inputs)
 
     if order:
         terms, inputs = staged(entries(data.rows))
         joint = JointIntegrand(terms, algebra, False, False, order)
-        blocks = graph_blocks(data.factors, order, min(budget, _NUMBERS_PER_ROW * budget // q**2))
+        room = tiling.Room(min(budget, _NUMBERS_PER_ROW * budget // q**2), 0)
+        least = tiling.reusable(room, True, 1).least if reusable and _is_cheap(terms, q) else 0
+        blocks = graph_blocks(data.factors, order, room.rows, least)
         pieces = [Piece(joint, block, inputs) for block in blocks]
     elif model.whole_subjects:
         pieces = [
@@ -141,9 +143,12 @@ def bind(model: Model, params: Any, data: GroupedData, reusable: bool = False) -
     return Problem(tuple(pieces), to_effects, starts, order)
 
 
-def _is_cheap(term: Term) -> bool:
-    loops = not (term.hoisted.primitives | term.inner.primitives).isdisjoint({"while", "scan"})
-    return not loops and not lapack.largest_side(term) and term.size(term.varying) <= _FEW_PARAMETERS
+def _is_cheap(terms: Parts, effects: int) -> bool:
+    def cheap(term: Term) -> bool:
+        loops = not (term.hoisted.primitives | term.inner.primitives).isdisjoint({"while", "scan"})
+        return not loops and not lapack.largest_side(term) and term.size(term.varying) <= _FEW_PARAMETERS
+
+    return effects <= MAX_UNROLLED and all(map(cheap, terms))
 
 
 def elimination_order(model: Model, data: GroupedData) -> Order | None:

@@ -7,7 +7,7 @@ import numpy as np
 from glmm_jax.engine.factors import Factors, Order
 from glmm_jax.engine.graph import Crossing, Edges
 from glmm_jax.engine.seating import Seats, Slots, strips_of
-from glmm_jax.engine.tiling import rank_within
+from glmm_jax.engine.tiling import FEW_WIDTHS, cheapest_width, rank_within
 
 _EDGE_WIDTHS = (1, 2, 4, 8)
 _PRODUCTS_PER_CHUNK = 2**18
@@ -66,7 +66,10 @@ def _edges(
         strips = -(-counts // width)
         return int(strips @ (strips + 1)) // 2 * (width + 1) ** 2
 
-    width = min(_EDGE_WIDTHS, key=pair_cost)
+    if slots.sizing.least:
+        width = cheapest_width(*np.unique(counts, return_counts=True), FEW_WIDTHS)
+    else:
+        width = min(_EDGE_WIDTHS, key=pair_cost)
     owner, items, mask = strips_of(counts, width)
     strips, positions = slots.seats(own.component[owner]), keys[items] % span
     flat = (strips.place[:, None] + strips.capacity * np.arange(width))[mask]
@@ -88,7 +91,7 @@ def _panels(own: Levels, owner: np.ndarray, strips: Seats, slots: Slots) -> np.n
     """`Edges.panels`, for strips of the levels `owner`."""
     run = _chunk(own.seats.capacity, max(_PANEL_ENTRIES // (slots.side * own.size), _PANEL_NODES))
     n_panels = own.seats.capacity // run
-    runs = Seats(strips.tile * n_panels + own.seats.place[owner] // run, slots.n_tiles * n_panels, 1)
+    runs = Seats(strips.tile * n_panels + own.seats.place[owner] // run, slots.n_tiles * n_panels, 1, slots.sizing)
     return runs.table(strips.place, -1).reshape(slots.n_tiles, n_panels, -1)
 
 

@@ -9,21 +9,40 @@ from glmm_jax.engine import lapack
 from glmm_jax.engine.crossing_layout import Levels, RowStrips, crossing
 from glmm_jax.engine.factors import Factors, Order
 from glmm_jax.engine.graph import Graph, Nodes
-from glmm_jax.engine.seating import Seats, Slots, strips_of
-from glmm_jax.engine.tiling import Block, Placement, balance, cheapest_width, rank_within, round_up
+from glmm_jax.engine.seating import Seats, Sizing, Slots, strips_of
+from glmm_jax.engine.tiling import (
+    FEW_WIDTHS,
+    Block,
+    Placement,
+    balance,
+    cheapest_width,
+    fitting_width,
+    rank_within,
+    round_up,
+)
 
 MAX_DENSE_EFFECTS = 12_000
 _CROWD = 64  # descendants
+_MAX_COARSE = 2**15  # rows of a component, up to which doubling the work costs far less than compiling
+_LEAST_NESTED, _LEAST_CROSSED, _LEAST_SIDE = 16, 256, 64
 
 
 @lru_cache(maxsize=4)
-def graph_blocks(factors: Factors, order: Order, budget: int) -> tuple[Block, ...]:
-    """One block for each class of components of about the same size."""
+def graph_blocks(factors: Factors, order: Order, budget: int, least: int = 0) -> tuple[Block, ...]:
+    """One block for each class of components of about the same size.
+
+    Tiles have about `budget` rows at most. With a `least` number of rows, they come in few shapes.
+    """
     leaf = order.names[0]
     counts = np.bincount(factors.subject[leaf][factors.codes[leaf]])
     sides = dense_sides(factors, order)
     rank = np.argsort(np.argsort(-counts, kind="stable")).astype(np.int32)
-    return tuple(_block(factors, order, members, sides, rank, budget) for members in _classes(sides, counts))
+
+    def block(members: np.ndarray) -> Block:
+        coarse = counts[members].max() <= _MAX_COARSE and (len(members) == 1 or not order.crossed)
+        return _block(factors, order, members, sides, rank, budget, min(least, budget // 2) if coarse else 0)
+
+    return tuple(map(block, _classes(sides, counts)))
 
 
 def dense_sides(factors: Factors, order: Order) -> np.ndarray:
@@ -60,17 +79,18 @@ def _classes(sides: np.ndarray, counts: np.ndarray) -> list[np.ndarray]:
 
 
 def _block(
-    factors: Factors, order: Order, members: np.ndarray, sides: np.ndarray, rank: np.ndarray, budget: int
+    factors: Factors, order: Order, members: np.ndarray, sides: np.ndarray, rank: np.ndarray, budget: int, least: int
 ) -> Block:
     codes, component = factors.codes[order.names[0]], factors.subject[order.names[0]]
     counts = np.bincount(codes) * np.isin(component, members)
-    width = cheapest_width(*np.unique(counts, return_counts=True), any_width=True)
+    sizes = np.unique(counts, return_counts=True)
+    width = cheapest_width(*sizes, FEW_WIDTHS) if least and order.crossed else fitting_width(*sizes)
     leaf, rows, mask = strips_of(counts, width)
     by_leaf = np.argsort(codes, kind="stable")
     rows = by_leaf[counts[codes[by_leaf]] > 0][rows]
 
     loads = np.bincount(component[leaf], minlength=len(sides))[members]
-    slots = _deal(members, loads, sides, budget // width * 7 // 8)  # capacities are rounded up
+    slots = _deal(members, loads, sides, budget // width, least and round_up(-(-least // width), 1))
     levels, strips = _levels(factors, order, slots), RowStrips(leaf, rows, slots.seats(component[leaf]))
     crossed = crossing(factors, order, levels, strips, slots, sides) if order.crossed else None
     by_row, nodes = strips.seats.lanes_last, _nodes(factors, order, levels, slots)
@@ -78,17 +98,26 @@ def _block(
     return Block(width, Placement(slots.own.table(rank, -1), by_row(slots.own.place[component[leaf]]), None, graph))
 
 
-def _deal(members: np.ndarray, loads: np.ndarray, sides: np.ndarray, room: int) -> Slots:
-    """Share `members` evenly among tiles that hold about `room` strips, and no more dense blocks than LAPACK may."""
+def _deal(members: np.ndarray, loads: np.ndarray, sides: np.ndarray, room: int, least: int) -> Slots:
+    """Share `members` evenly among tiles of `least` to `room` strips, and no more dense blocks than LAPACK takes."""
     side = round_up(int(sides[members].max()), bits=5)
     most = lapack.max_batch(side)
+    # Capacities are rounded up, and the tiles' loads differ.
+    room = (1 << room.bit_length() >> 1 if least else room) * 7 // 8
     n_tiles = min(int(max(-(-loads.sum() // max(room, loads.max())), -(-len(members) // most))), len(members))
     heaviest, tile = np.argsort(-loads, kind="stable"), np.full(len(sides), -1)
     tile[members[heaviest]] = balance(loads[heaviest], n_tiles)
     if np.bincount(tile[members]).max() > most:
         tile[members[heaviest]] = np.arange(len(members)) % n_tiles
-    own = Seats(tile, n_tiles, 1)
-    return Slots(own, np.where(tile < 0, -1, tile * own.capacity + own.place), n_tiles, side)
+
+    sizing = of_slots = Sizing()
+    if least and side:
+        sizing, side = Sizing(_LEAST_CROSSED), max(round_up(side, 2), _LEAST_SIDE) if side < _LEAST_CROSSED else side
+    elif least:
+        sizing = Sizing(_LEAST_NESTED, max(7 / 8 * least / np.bincount(tile[members], loads).max(), 1))
+        of_slots = sizing if 2 * loads.max() <= room else of_slots  # a single slot needs no scatter
+    own = Seats(tile, n_tiles, 1, of_slots)
+    return Slots(own, np.where(tile < 0, -1, tile * own.capacity + own.place), n_tiles, side, sizing)
 
 
 def _levels(factors: Factors, order: Order, slots: Slots) -> list[Levels]:

@@ -7,17 +7,27 @@ import numpy as np
 from glmm_jax.engine.tiling import rank_within, round_up
 
 
+class Sizing(NamedTuple):
+    """The length of a table. By default it fits snugly; otherwise it has few values, so that other data reuse code."""
+
+    least: int = 0
+    stretch: float = 1.0  # how many times as much a full tile of such data would hold
+
+    def __call__(self, count: int) -> int:
+        return max(round_up(int(count * self.stretch), 1), self.least) if self.least else round_up(count)
+
+
 class Seats:
     """A place in a tile for each item, in the order of the items' slots. `seat` is tile · slots + slot, or -1."""
 
-    def __init__(self, seat: np.ndarray, n_tiles: int, n_slots: int) -> None:
+    def __init__(self, seat: np.ndarray, n_tiles: int, n_slots: int, sizing: Sizing) -> None:
         self.tile = seat // n_slots
         self.items = np.argsort(seat, kind="stable")[np.count_nonzero(seat < 0) :]
         self._tile, self._n_tiles = self.tile[self.items], n_tiles
         self._place = rank_within(self._tile)
         self.place = np.zeros(len(seat), np.int32)
         self.place[self.items] = self._place
-        self.capacity = round_up(self._place.max() + 1)
+        self.capacity = sizing(self._place.max() + 1)
 
     def table(self, values: np.ndarray, fill: Any = None) -> np.ndarray:
         """`(tiles, capacity, ...)`, padded with `fill` or with each tile's first entry."""
@@ -40,10 +50,11 @@ class Slots(NamedTuple):
     seat: np.ndarray  # each component's, as `Seats` takes it
     n_tiles: int
     side: int  # of a slot's dense block
+    sizing: Sizing
 
     def seats(self, component: np.ndarray) -> Seats:
         """For items that lie in these components."""
-        return Seats(self.seat[component], self.n_tiles, self.own.capacity)
+        return Seats(self.seat[component], self.n_tiles, self.own.capacity, self.sizing)
 
 
 def strips_of(counts: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -18,6 +18,7 @@ from glmm_jax.engine.data import GroupedData, SizeClasses, take
 
 _STRIP_WIDTHS = (1, 2, 4, 8, 16, 32)
 _USUAL_WIDTH = 8  # preferred where it costs little more, so that similar data share code
+FEW_WIDTHS = (1, _USUAL_WIDTH)
 _STRIP_OVERHEAD = 2  # the cost of gathering to a strip and summing from it, in rows
 _ROOMY = 8191  # rows
 _MAX_UNSPLIT = 32  # XLA sums longer axes in a slower way
@@ -193,12 +194,15 @@ def _strips_cost(sizes: np.ndarray, counts: np.ndarray, width: int) -> int:
     return (-(-sizes // width) @ counts) * (width + _STRIP_OVERHEAD)
 
 
-def cheapest_width(sizes: np.ndarray, counts: np.ndarray, any_width: bool = False) -> int:
-    """The best width of strips for `counts` groups of each of `sizes` rows: a power of two, which similar data sets
-    then share, unless `any_width` allows one that saves a tenth."""
-    costs = {width: _strips_cost(sizes, counts, width) for width in range(1, _MAX_UNSPLIT + 1)}
-    usual, best = min(_STRIP_WIDTHS, key=costs.__getitem__), min(costs, key=costs.__getitem__)
-    return best if any_width and costs[best] < 0.9 * costs[usual] else usual
+def cheapest_width(sizes: np.ndarray, counts: np.ndarray, widths: tuple[int, ...] = _STRIP_WIDTHS) -> int:
+    """The best width of strips for `counts` groups of each of `sizes` rows."""
+    return min(widths, key=lambda width: _strips_cost(sizes, counts, width))
+
+
+def fitting_width(sizes: np.ndarray, counts: np.ndarray) -> int:
+    """A power of two, which similar data sets then share, unless another width saves a tenth."""
+    usual, best = cheapest_width(sizes, counts), cheapest_width(sizes, counts, tuple(range(1, _MAX_UNSPLIT + 1)))
+    return best if _strips_cost(sizes, counts, best) < 0.9 * _strips_cost(sizes, counts, usual) else usual
 
 
 def balance(loads: np.ndarray, n_tiles: int) -> np.ndarray:

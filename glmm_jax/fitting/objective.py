@@ -53,7 +53,7 @@ class Objective:
         self.n_groups = max(map(len, data.factors.subject.values())) if data.factors else self.n_subjects
         self.n_groups -= data.n_stand_ins
         self._n_rows = max(data.n_rows, self.n_subjects)
-        plain = on_cpu() and data.split is None and data.factors is None
+        plain = on_cpu() and data.split is None
         self._may_tighten, self._wasted = plain and not snug and self._runner.padded_rows > 4 * self._n_rows, 0
 
     def __enter__(self) -> "Objective":

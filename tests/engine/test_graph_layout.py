@@ -1,5 +1,6 @@
 """Components, the order of elimination and the tiles' tables, on random designs."""
 
+import jax
 import numpy as np
 import pytest
 from hypothesis import assume, given, settings
@@ -42,12 +43,12 @@ def test_components_are_the_smallest_sets_that_hold_whole_levels(design):
         np.testing.assert_array_equal(data.subject_of[name][data.factors.codes[name]], subject)
 
 
-@settings(max_examples=60)
-@given(designs(), st.sampled_from([16, 4095]))
-def test_tiles_hold_every_row_once_with_its_own_levels(design, budget):
+@settings(max_examples=120)
+@given(designs(), st.sampled_from([16, 4095]), st.sampled_from([0, 2047]))
+def test_tiles_hold_every_row_once_with_its_own_levels(design, budget, least):
     _, data, sizes = design
     order, codes, seen = data.factors.order(sizes), data.factors.codes, []
-    for block in graph_blocks(data.factors, order, budget):
+    for block in graph_blocks(data.factors, order, budget, least):
         for number in range(block.n_tiles):
             ranks, owner, _, graph = take(block.placements, number)
             rows, node = graph.rows, np.broadcast_to(graph.leaf, graph.rows.shape)
@@ -90,6 +91,25 @@ def test_tiny_components_are_not_padded_to_the_rows_of_a_giant():
     factors = gj.group(np.zeros(61_600), by).factors
     blocks = graph_blocks(factors, factors.order({"a": 1, "b": 1}), 4095)
     assert sum(block.placements.graph.mask.size for block in blocks) < 2 * 61_600
+
+
+def shapes(by):
+    factors = gj.group(np.zeros(len(by["a"])), by).factors
+    (block,) = graph_blocks(factors, factors.order(dict.fromkeys(by, 1)), 4095, 2047)
+    return [table.shape[1:] for table in jax.tree.leaves(block.placements)]
+
+
+@pytest.mark.parametrize(("rows", "classes"), [(10, 10), (3, 4), (25, 2)])
+def test_nested_data_of_one_kind_have_one_shape_of_tile(rows, classes):
+    designs = (np.arange(schools * classes * rows) // rows for schools in (3, 17, 140, 5000))
+    first, *others = (shapes({"a": a, "b": a // classes}) for a in designs)
+    assert others == [first] * 3
+
+
+def test_small_crossed_designs_have_one_shape_of_tile():
+    designs = ((np.arange(a * b), b) for a, b in [(12, 10), (30, 24), (55, 31)])
+    first, *others = (shapes({"a": row // b, "b": row % b}) for row, b in designs)
+    assert others == [first] * 2
 
 
 def test_the_order_follows_the_labels_and_the_number_of_effects():

@@ -46,6 +46,19 @@ def test_linear_models_share_code_whatever_the_sizes_of_their_groups():
     assert compiled == []
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("second", "sizes"), [("g // 4", (20, 3000)), ("index % 7", (20, 100))])
+def test_nested_and_small_crossed_models_compile_nothing_for_other_sizes(second, sizes):
+    def fit(groups):
+        frame = clustered(groups, groups).eval(f"k = {second}")
+        return gj.glmm("binary ~ x + (1 | g) + (1 | k)", frame, "binomial").converged
+
+    assert fit(40)
+    with compilations() as compiled:
+        assert all(map(fit, sizes))
+    assert compiled == []
+
+
 def test_a_kept_trace_holds_no_numbers_of_its_data():
     frame = clustered(0, 40)
     first, second = (gj.glmm("y ~ x + z + (1 | g)", frame.assign(y=k * frame.y + k)) for k in (1, 50))
