@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import DTypeLike
 
 from glmm_jax.engine.bijections import (
     Bijection,
@@ -47,7 +48,7 @@ class _Leaf:
 class Parameters:
     """Integers are promoted and estimated like floats, unless fixed. Booleans and other leaves pass through."""
 
-    def __init__(self, params: Any, constraints: Any, fixed: Any, dtype: np.dtype) -> None:
+    def __init__(self, params: Any, constraints: Any = None, fixed: Any = None, dtype: DTypeLike = float) -> None:
         if isinstance(fixed, str) or any(isinstance(leaf, str) for leaf in jax.tree.leaves(fixed)):
             raise TypeError(f'fixed must be laid out like params, as in {{"sd": True}}, not be {fixed!r}.')
         paths = [path for path, _ in jax.tree.leaves_with_path(params)]

@@ -6,7 +6,6 @@ independent normal observation, so the same model fits them, and the scores stil
 """
 
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -18,11 +17,10 @@ from glmm_jax.engine.model import Model
 from glmm_jax.engine.pure import Pure
 from glmm_jax.engine.tracing import MAX_UNROLLED
 from glmm_jax.families import Family, get_family
-from glmm_jax.fitting.objective import KnownBlock
-from glmm_jax.fitting.parameters import Parameters
 from glmm_jax.fitting.records import Estimate
-from glmm_jax.formula.least_squares import products_by_group
-from glmm_jax.formula.model import build_model, effect_spans, is_linear
+from glmm_jax.formula.generalised import Generalised
+from glmm_jax.formula.least_squares import products_by_group, solve_by_level
+from glmm_jax.formula.model import build_model, is_linear
 from glmm_jax.formula.submodels import Submodel
 from glmm_jax.formula.whitening import Basis
 
@@ -37,7 +35,7 @@ class Compressed(NamedTuple):
     model: Model
     data: GroupedData
     start: dict[str, Any]
-    known: KnownBlock  # that of the fixed effects
+    generalised: Generalised
 
 
 def compress(
@@ -54,10 +52,11 @@ def compress(
     rows, weights, sizes = jax.tree.map(np.asarray, (data.rows, data.weights, data.counts))
     bounds = np.concatenate([[0], np.cumsum(sizes)])
     z, columns = _columns(family, mean, rows)
-    own = _by_group(z, columns, bounds)
+    products = products_by_group([column for block in z for column in block.T], z + columns, bounds)
+    own, totals = _eliminate(products.copy(), _diagonal(products)), _totals(columns, sizes, weights)
     counts = np.add.reduceat(rows["frequency"], bounds[:-1]) if "frequency" in rows else sizes
     present = _diagonal(own) > 0
-    spare, rest = float(weights @ (counts - present.sum(0))), _left_by(own, columns, sizes, weights)
+    spare, rest = float(weights @ (counts - present.sum(0))), _left_by(own, totals, weights)
     if rest is None or spare <= 0:
         return None
 
@@ -71,15 +70,13 @@ def compress(
     start = start | {"dispersion": 0.5 * np.log(variance) - dispersion.origin}
     if [e.structure.name for e in mean.effects] == ["us"] and n >= 10 * q:
         start["random"] = {"mean": [_factor_by_moments(own, variance, mean.unit)], "dispersion": []}
-    products, parameters = (
-        partial(_generalised, submodels, own, weights, rest),
-        Parameters(start, None, None, data.dtype),
-    )
-    first = products(start)
+    zz, zx = products[:, :q], products[:, q:] * np.sqrt(weights)
+    with_y = Generalised(mean, dispersion, solve_by_level, (totals, zx, zz))
+    first, _ = with_y.matrices(start)
     start["mean"] = np.linalg.lstsq(first[:p, :p], first[:p, p])[0] / mean.unit
-    known = KnownBlock(parameters.places["mean"], lambda x: mean.unit**2 * products(parameters.to_params(x))[:p, :p])
+    generalised = with_y._replace(products=(totals[:p, :p], zx[:, :p].copy(), zz))
     model, fewer = _problem(submodels, table.reshape(-1, q + p + 2), all_weights, constant)
-    return Compressed(model, fewer.changed(n_stand_ins=len(shares)), start, known)
+    return Compressed(model, fewer.changed(n_stand_ins=len(shares)), start, generalised)
 
 
 def for_original(found: Estimate, data: GroupedData) -> Estimate:
@@ -109,16 +106,14 @@ def _columns(family: Family, mean: Submodel, rows: dict[str, Any]) -> tuple[list
     return z, columns
 
 
-def _by_group(z: list[np.ndarray], columns: list[np.ndarray], bounds: np.ndarray) -> np.ndarray:
-    """Each group's q rows of [Z X y], with groups on the last axis."""
-    products = products_by_group([column for block in z for column in block.T], z + columns, bounds)
-    return _eliminate(products, _diagonal(products).copy())
-
-
-def _left_by(own: np.ndarray, columns: list[np.ndarray], sizes: np.ndarray, weights: np.ndarray) -> np.ndarray | None:
-    """The triangular factor of all of [X y] that `own` leaves; None if that is too little to find by subtraction."""
+def _totals(columns: list[np.ndarray], sizes: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The cross products of [X y] over all groups."""
     weighted = columns if (weights == 1).all() else [block * weights.repeat(sizes)[:, None] for block in columns]
-    totals = np.block([[a.T @ b for b in columns] for a in weighted])
+    return np.block([[a.T @ b for b in columns] for a in weighted])
+
+
+def _left_by(own: np.ndarray, totals: np.ndarray, weights: np.ndarray) -> np.ndarray | None:
+    """The triangular factor of what the groups' `own` rows leave; None if that is too little to find by subtraction."""
     explained = sum((row * weights) @ row.T for row in own[:, len(own) :])
     factor = _eliminate((totals - explained)[..., None], np.diag(totals)[:, None])[..., 0]
     return factor if factor[-1, -1] ** 2 > _MIN_RESIDUAL * totals[-1, -1] else None
@@ -133,22 +128,6 @@ def _stand_ins(factor: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     nodes, shares = np.sqrt(3) * np.array([-1.0, 0.0, 1.0]), np.array([1, 4, 1]) / (6 * len(explained))
     rows = np.sqrt(len(explained)) * explained[:, None] + np.outer(nodes, factor[-1])
     return rows.reshape(-1, len(factor)), np.tile(shares, len(explained))
-
-
-def _generalised(
-    submodels: dict[str, Submodel], own: np.ndarray, weights: np.ndarray, rest: np.ndarray, params: Any
-) -> np.ndarray:
-    """[X y]ᵀ V⁻¹ [X y]. A group's own rows have V = σ² I + Z L Lᵀ Zᵀ."""
-    mean, q = submodels["mean"], len(own)
-    variance, factor = np.exp(2 * (submodels["dispersion"].origin + params["dispersion"])), np.zeros((q, q))
-    for span, effects, theta in zip(
-        effect_spans(submodels).values(), mean.effects, params["random"]["mean"], strict=True
-    ):
-        factor[span, span] = mean.unit * effects.structure.factor(theta)
-    loadings, rows = factor.T @ own[:, :q], own.copy()
-    rows[:, :q] = np.einsum("ikg,jkg->ijg", loadings, loadings) + variance * np.eye(q)[..., None]
-    whitened = _eliminate(rows, np.zeros(q))[:, q:]
-    return sum((row * weights) @ row.T for row in whitened) + rest.T @ rest / variance
 
 
 def _factor_by_moments(own: np.ndarray, variance: float, unit: float) -> np.ndarray:

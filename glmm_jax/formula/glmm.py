@@ -16,7 +16,7 @@ from glmm_jax.formula.compression import compress, for_original
 from glmm_jax.formula.design import Design, build_design
 from glmm_jax.formula.errors import DataError, FormulaError
 from glmm_jax.formula.evaluation import Functions
-from glmm_jax.formula.generalised import fixed_block
+from glmm_jax.formula.generalised import Generalised
 from glmm_jax.formula.model import build_data, build_model, is_linear, start_params
 from glmm_jax.formula.outcome import Outcome, read_outcome, submodel_formula, with_zeros
 from glmm_jax.formula.reml import restriction
@@ -158,12 +158,14 @@ def fit_design(
         linear = is_linear(outcome.family, submodels)
         method, exact = choose_method(design, linear, method, reml)
         model, data = build_model(outcome.family, submodels), build_data(design, outcome, submodels)
-        log_prior = restriction(submodels, data) if reml else None
         start = start_params(submodels, shape)
         compressed = compress(outcome.family, submodels, data, start) if exact else None
-        known = fixed_block(submodels, data, start) if linear and exact and not compressed else None
+        used, rows, start, generalised = compressed or (model, data, start, None)
+        if generalised is None and (reml or (linear and exact and design.groups)):
+            generalised = Generalised.of(submodels, data)
 
-    used, rows, start, known = compressed or (model, data, start, known)
+    log_prior = restriction(generalised) if generalised and reml else None
+    known = generalised.known_block(start) if generalised and exact else None
     options: dict[str, Any] = {"log_prior": log_prior, "max_steps": max_steps, "resume": resume, "progress": progress}
     options |= {"other_starts": other_starts(submodels, start, data.n_rows), "known": known}
     found = narrowing(partial(estimate, used, data=rows, method=method, **options), start, outcome.family, used.concave)

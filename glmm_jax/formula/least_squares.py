@@ -36,14 +36,40 @@ def products_by_group(columns: list[np.ndarray], blocks: list[np.ndarray], bound
     return products
 
 
+def solve_by_level(products: Any, factors: list[np.ndarray]) -> Solution:
+    """For one factor, whose levels each have a small system of their own."""
+    xx, zx, zz = products
+    (q, _, levels), count = zx.shape, len(factors[0]) if factors else 1
+    ends = np.cumsum([0, *(block.shape[1] for block in factors)]).tolist()
+    spans, factor = list(map(slice, ends, ends[1:])), np.zeros((count, q, q))
+    for span, block in zip(spans, factors, strict=True):
+        factor[:, span, span] = block
+
+    def times(matrix: np.ndarray, x: np.ndarray) -> np.ndarray:
+        width = x.shape[-2]
+        return (matrix @ x.reshape(*x.shape[:-2], width * levels)).reshape(count, q, width, levels)
+
+    left = factor.swapaxes(1, 2)
+    u, matrix = times(left, zx), left[:, None] @ times(left, zz) + np.eye(q)[..., None]
+    for k in range(q):  # Gauss-Jordan elimination
+        pivot = 1 / matrix[:, k, k, None]
+        u[:, k] *= pivot
+        matrix[:, k, k + 1 :] *= pivot
+        for others in slice(k), slice(k + 1, q):
+            shares = matrix[:, others, k, None]
+            u[:, others] -= shares * u[:, k, None]
+            matrix[:, others, k + 1 :] -= shares * matrix[:, k, None, k + 1 :]
+    effects = times(factor, u)
+    scores = zx - np.einsum("ijl,rjpl->ripl", zz, effects)
+    return xx - (effects @ zx.swapaxes(1, 2)).sum(1), effects, [scores[:, span] for span in spans]
+
+
 class OneFactor:
-    """Each level has a small system of its own. Levels lie on the last axis."""
+    """Levels lie on the last axis."""
 
     def __init__(self, data: GroupedData, x: np.ndarray, z: list[np.ndarray]) -> None:
         self._x, self._z, self._copies = x, np.hstack([x[:, :0], *z]), _copies(data)
         self._bounds = np.concatenate([data.starts, [len(x)]])
-        ends = np.cumsum([0, *(part.shape[1] for part in z)]).tolist()
-        self._spans = list(map(slice, ends, ends[1:]))
 
     def cross_products(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """XᵀWX; and for each level, ZᵀWX / √c and ZᵀWZ / c."""
@@ -51,30 +77,7 @@ class OneFactor:
         zz, zx = np.split(products, [self._z.shape[1]], axis=1)
         return (self._x.T * weights) @ self._x, zx / self._copies**0.5, zz / self._copies
 
-    def solve(self, products: Any, factors: list[np.ndarray]) -> Solution:
-        xx, zx, zz = products
-        (q, _, levels), count = zx.shape, len(factors[0]) if factors else 1
-        factor = np.zeros((count, q, q))
-        for span, block in zip(self._spans, factors, strict=True):
-            factor[:, span, span] = block
-
-        def times(matrix: np.ndarray, x: np.ndarray) -> np.ndarray:
-            width = x.shape[-2]
-            return (matrix @ x.reshape(*x.shape[:-2], width * levels)).reshape(count, q, width, levels)
-
-        left = factor.swapaxes(1, 2)
-        u, matrix = times(left, zx), left[:, None] @ times(left, zz) + np.eye(q)[..., None]
-        for k in range(q):  # Gauss-Jordan elimination
-            pivot = 1 / matrix[:, k, k, None]
-            u[:, k] *= pivot
-            matrix[:, k, k + 1 :] *= pivot
-            for others in slice(k), slice(k + 1, q):
-                shares = matrix[:, others, k, None]
-                u[:, others] -= shares * u[:, k, None]
-                matrix[:, others, k + 1 :] -= shares * matrix[:, k, None, k + 1 :]
-        effects = times(factor, u)
-        scores = zx - np.einsum("ijl,rjpl->ripl", zz, effects)
-        return xx - (effects @ zx.swapaxes(1, 2)).sum(1), effects, [scores[:, span] for span in self._spans]
+    solve = staticmethod(solve_by_level)
 
     def residuals(self, effects: np.ndarray) -> np.ndarray:
         by_row = np.repeat(effects / self._copies**0.5, np.diff(self._bounds), axis=2)

@@ -96,7 +96,7 @@ def _search(linear: Linear, rows: Rows, held: Effects, free: dict[str, np.ndarra
         "loadings": {key: np.pad(x, [(0, len(spare)), (0, 0)]) for key, x in loadings.items()},
     }
     with jax.enable_x64(True):  # as a fit would, whose compiled code serves other numbers of rows and groups
-        parameters = Parameters(linear.shape, None, None, np.dtype(float))
+        parameters = Parameters(linear.shape)
         with Objective(model, parameters, group(entries, by_factor(labels)), None) as objective:
             (found,) = objective.from_modes(parameters.start, Laplace(), [None])
     return named(found.per_subject("mode"))

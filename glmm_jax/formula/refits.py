@@ -23,6 +23,7 @@ from glmm_jax.fitting.scouting import OtherStarts
 from glmm_jax.fitting.stack import Task
 from glmm_jax.formula import report
 from glmm_jax.formula.design import Design
+from glmm_jax.formula.generalised import Generalised
 from glmm_jax.formula.glmm import choose_method, fit_design
 from glmm_jax.formula.many_satterthwaite import SharedSatterthwaite
 from glmm_jax.formula.many_starts import Observed, Started, start_all, unless_constant
@@ -74,7 +75,8 @@ class _Refitter:
         runaway = None
         if family.limit and family.limit.parameter == "log_dispersion" and "dispersion" not in design.predictors:
             runaway = Runaway(int(self._places["dispersion"][0]), family.limit.direction)
-        settings = Settings(self._method, restriction(self._common, self._data) if reml else None, None, max_steps)
+        log_prior = restriction(Generalised.of(self._common, self._data)) if reml else None
+        settings = Settings(self._method, log_prior, None, max_steps)
         self.batcher = Batcher(self._model, parameters, self._data, settings, count, runaway)
         self._objective = cache(partial(Objective, self._model, parameters, self._data, None))
 
@@ -182,7 +184,7 @@ class _Refitter:
 
 
 def _parameters(submodels: dict[str, Submodel], shape: np.ndarray) -> Parameters:
-    return Parameters(start_params(submodels, shape), None, None, np.dtype(float))
+    return Parameters(start_params(submodels, shape))
 
 
 def _record(fit: FormulaFit) -> Record:

@@ -48,7 +48,7 @@ def may_be_stuck(component: Component) -> bool:
 
 def other_starts(submodels: dict[str, Submodel], start: dict[str, Any], n_rows: int) -> OtherStarts:
     """With few groups, the likelihood of a covariance that is near its boundary can have several maxima."""
-    parameters = Parameters(start, None, None, np.dtype(float))
+    parameters = Parameters(start)
     first, places = parameters.start, parameters.places
 
     def starts(theta: np.ndarray, covariance: np.ndarray, points: int) -> list[np.ndarray]:

@@ -15,6 +15,7 @@ from glmm_jax.formula.conditioned import Conditioned
 from glmm_jax.formula.design import Design
 from glmm_jax.formula.entries import FormulaEntries
 from glmm_jax.formula.errors import DataError
+from glmm_jax.formula.generalised import Generalised
 from glmm_jax.formula.linear import Linear
 from glmm_jax.formula.model import is_linear
 from glmm_jax.formula.outcome import Outcome
@@ -231,7 +232,7 @@ class FormulaFit(Fit):
         return self.data, self.estimate, self.data.subject_labels if others else factor.levels
 
     def _log_prior_on(self, data: GroupedData) -> Callable[[Any], Any] | None:
-        return restriction(self.submodels, data) if self.reml else None
+        return restriction(Generalised.of(self.submodels, data)) if self.reml else None
 
     def _obstacle(self, other: Any) -> str:
         return nesting.obstacle(self, other)

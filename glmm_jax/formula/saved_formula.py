@@ -19,6 +19,7 @@ from glmm_jax.formula import saved_columns
 from glmm_jax.formula.compression import compress, for_original
 from glmm_jax.formula.design import Design, build_design
 from glmm_jax.formula.evaluation import Functions
+from glmm_jax.formula.generalised import Generalised
 from glmm_jax.formula.model import build_data, build_model, start_params
 from glmm_jax.formula.outcome import Outcome, base_name, read_outcome, wrapped_as
 from glmm_jax.formula.reml import restriction
@@ -151,13 +152,13 @@ def restored_formula(
     saved = record["predictors"]
     submodels = {role: _restored_submodel(saved[role], role, submodel, design) for role, submodel in fresh.items()}
     model, data = build_model(outcome.family, submodels), build_data(design, outcome, submodels)
-    parameters = Parameters(start := start_params(submodels, shape), None, None, data.dtype)
+    parameters = Parameters(start := start_params(submodels, shape))
     places: dict[str, Any] = {role: np.array(saved[role]["theta"], int) for role in submodels}
     places["random"] = {role: [np.array(term["theta"], int) for term in saved[role]["random"]] for role in submodels}
     order = np.concatenate(jax.tree.leaves(places | {"shape": np.array(record["shape"], int)}))
     if not design.groups:  # how rows are then bundled into subjects is no part of the format
         result = result | {"modes": np.zeros((data.n_subjects, 1))}
-    log_prior = restriction(submodels, data) if record["reml"] else None
+    log_prior = restriction(Generalised.of(submodels, data)) if record["reml"] else None
     used, rows, reml, exact = model, data, bool(record["reml"]), bool(record["exact"])
     if exact and (compressed := compress(outcome.family, submodels, data, start)):  # which adds subjects
         used, rows = compressed.model, compressed.data

@@ -8,6 +8,7 @@ from scipy import linalg, sparse
 
 from glmm_jax.families import get_family
 from glmm_jax.formula.design import build_design
+from glmm_jax.formula.generalised import Generalised
 from glmm_jax.formula.model import build_data, start_params
 from glmm_jax.formula.outcome import read_outcome
 from glmm_jax.formula.reml import restriction
@@ -49,7 +50,7 @@ def test_value_and_gradient(random, dispersion, levels):
         return x.shape[1] / 2 * np.log(2 * np.pi) - np.linalg.slogdet(x.T @ np.linalg.solve(covariance, x))[1] / 2
 
     params = jax.tree.map(lambda leaf: leaf + rng.normal(0, 0.2, leaf.shape), start_params(submodels, shape))
-    term = restriction(submodels, build_data(design, outcome, submodels))
+    term = restriction(Generalised.of(submodels, build_data(design, outcome, submodels)))
     values, gradients = term.with_gradient(jax.tree.map(lambda leaf: np.stack([np.nan * leaf, leaf]), params))
     value, gradient = values[1], jax.tree.map(lambda leaf: leaf[1], gradients)
     assert np.isnan(values[0]) or not x.size
