@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -60,7 +60,7 @@ def divide(piece: Piece, part: Part, workers: int, snug: bool) -> list[tuple[Pie
 
 
 def prepare(order: Order | None, piece: Piece, part: Part, numbers: np.ndarray, size: int) -> Work:
-    """The tiles `numbers`, padded to `size` tiles. Unless the data are streamed, they go to the device now."""
+    """The tiles `numbers`, padded to `size` tiles. Each call of its `load` reads their rows."""
     data, device = part.data, part.device
 
     def cut() -> tuple[tiling.Tile, np.ndarray]:
@@ -78,8 +78,13 @@ def prepare(order: Order | None, piece: Piece, part: Part, numbers: np.ndarray, 
     places = subjects
     if order is not None:
         places = jax.tree.map(lambda at: np.where(live[:, :1], at, -1), tiling.mode_places(tiles, order.names))
-    kept = None if data.streamed else load(tiles, rows)
-    return Work(piece, device, lambda: kept or load(*cut()), len(numbers), subjects, weights, places)
+    read = (lambda: load(*cut())) if data.streamed else partial(load, tiles, rows)
+    return Work(piece, device, read, len(numbers), subjects, weights, places)
+
+
+def loaded(work: Work) -> Work:
+    batch = work.load()
+    return work._replace(load=lambda: batch)
 
 
 def repeated(modes: Any, work: Work) -> Any:

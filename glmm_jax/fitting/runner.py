@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +19,7 @@ from glmm_jax.engine.processes import from_each_process
 from glmm_jax.engine.rules import Rule, points_for
 from glmm_jax.engine.shards import outline, parts
 from glmm_jax.fitting import batches
-from glmm_jax.fitting.batch_kernel import Outcome, evaluate_batch
+from glmm_jax.fitting.batch_kernel import Batch, Outcome, evaluate_batch
 from glmm_jax.fitting.batches import Work, send
 from glmm_jax.fitting.threads import usable_cores
 
@@ -53,7 +54,8 @@ class Runner:
             self.workers *= _PER_CORE
         self._pool = ThreadPoolExecutor(self.workers)
         self._code = hash(tuple((piece.integrand, piece.block.shape) for piece in pieces))
-        self.work: list[Work] = self._map("data", lambda job: batches.prepare(self.problem.order, *job), jobs)
+        self.work: list[Work] = self._map("cut", lambda job: batches.prepare(self.problem.order, *job), jobs)
+        self._must_load = not data.streamed
         self.copies = min(work.copies for work in self.work) if self.with_scores else 1
         self.padded_rows = sum(piece.block.n_tiles * piece.block.width * piece.block.shape[-1] for piece in pieces)
 
@@ -77,21 +79,16 @@ class Runner:
         settings, n, outcomes = self._settings_for(rule, effort), len(self.work), list[list[Outcome]]()
 
         def run(job: tuple[Work, np.ndarray, Any]) -> tuple[Any, Any]:
-            work, thetas, start = job
-            batch, thetas = work.load(), thetas.astype(self._data.dtype)
-            if len(thetas) > 1:
-                batch = batch._replace(count=np.int32(len(thetas) * work.n_tiles))
-            by_tile = np.arange(len(work.weights)) // work.n_tiles if self.with_scores else 0
-            start = jax.tree.map(np.asarray, start) if on_cpu() else start
-            theta, start = send((thetas.take(by_tile, 0, mode="clip"), start), work.device)
-            code, inputs = work.piece.integrand, work.piece.inputs
-            out = evaluate_batch(code, self.with_scores, theta, inputs, batch, start, *settings[work.device])
+            (work, thetas, _), batch = job, job[0].load()
+            out = evaluate_batch(*self._arguments(settings, *job, batch))
             totals = batches.totals(out, work, batch, len(thetas))
             # Waiting for a streamed batch frees its memory before this thread loads the next.
             out = jax.device_get(out) if self._data.streamed else out
             return out if keep else None, totals
 
         def own_totals() -> tuple[str, np.ndarray, np.ndarray]:
+            if self._must_load:
+                self._load(settings, requests[0])
             jobs = [(w, thetas, x) for thetas, starts in requests for w, x in zip(self.work, starts, strict=True)]
             found, totals = zip(*self._map(jax.tree.structure(list(settings.values())), run, jobs), strict=True)
             outcomes.extend(list(found[k : k + n]) for k in range(0, len(jobs), n))
@@ -109,6 +106,27 @@ class Runner:
             )
         with np.errstate(all="ignore"):
             return np.sum(totals, axis=0), outcomes
+
+    def _arguments(self, settings: Any, work: Work, thetas: np.ndarray, start: Any, batch: Batch) -> tuple[Any, ...]:
+        """Of `evaluate_batch`."""
+        if len(thetas) > 1:
+            batch = batch._replace(count=np.int32(len(thetas) * work.n_tiles))
+        by_tile = np.arange(len(work.weights)) // work.n_tiles if self.with_scores else 0
+        start = jax.tree.map(np.asarray, start) if on_cpu() else start
+        theta, start = send((thetas.astype(self._data.dtype).take(by_tile, 0, mode="clip"), start), work.device)
+        return work.piece.integrand, self.with_scores, theta, work.piece.inputs, batch, start, *settings[work.device]
+
+    def _load(self, settings: Any, first: Request) -> None:
+        """Keep every batch on its device. New code is traced meanwhile, for Python is idle while XLA compiles."""
+        load = partial(self._map, "load", batches.loaded, self.work)
+        if hash(("load", self._code)) in _seen_programs:
+            self.work = load()
+        else:
+            with ThreadPoolExecutor(1) as aside, full_products(self._data.dtype):
+                shapes, loading = jax.eval_shape(self.work[0].load), aside.submit(load)
+                evaluate_batch.trace(*self._arguments(settings, self.work[0], first.thetas, first.starts[0], shapes))
+                self.work = loading.result()
+        self._must_load = False
 
     def _settings_for(self, rule: Rule, effort: Effort) -> dict[Any, Any]:
         """The last arguments of `evaluate_batch`, on each device."""

@@ -2,6 +2,7 @@
 
 import warnings
 
+import jax
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -11,6 +12,8 @@ from hypothesis import strategies as st
 from scipy import sparse, stats
 
 import glmm_jax as gj
+from glmm_jax.fitting import batches, stack
+from glmm_jax.fitting.batch_kernel import evaluate_batch
 from glmm_jax.formula import refits
 from glmm_jax.inference.many_tests import false_discovery_rates
 from tests.formula.test_awkward import awkward_fit
@@ -74,6 +77,19 @@ def test_separated_responses_are_settled_in_the_batch_with_no_new_code(plain):
     assert fits.test("f").p_value.isna().all()
     for k, y in enumerate(responses.T):
         assert_same_fit(fits, k, alone(y))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("right", [RIGHT, "~ x + (1 | g / f)", "~ x + (1 | g) + (1 | f)"])
+def test_an_accelerator_takes_responses_side_by_side(monkeypatch, right):
+    expected, calls = [alone(y, right) for y in genes(3).T], []
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(batches, "_MAX_SIDE_BY_SIDE", 4)
+    monkeypatch.setattr(stack, "evaluate_batch", lambda *given: calls.append(given[4].count) or evaluate_batch(*given))
+    fits = gj.glmm_many(right, frame(), genes(3), **COUNTS)
+    assert {3, 4} <= set(calls)
+    for k, fit in enumerate(expected):
+        assert_same_fit(fits, k, fit)
 
 
 def test_hopeless_responses_are_flagged_and_change_nothing(plain):
