@@ -127,9 +127,8 @@ def bind(model: Model, params: Any, data: GroupedData, reusable: bool = False) -
     if order:
         terms, inputs = staged(entries(data.rows))
         joint = JointIntegrand(terms, algebra, False, False, order)
-        room = tiling.Room(min(budget, _NUMBERS_PER_ROW * budget // q**2), 0)
-        least = tiling.reusable(room, True, 1).least if reusable and _is_cheap(terms, q) else 0
-        blocks = graph_blocks(data.factors, order, room.rows, least)
+        rows = min(budget, _NUMBERS_PER_ROW * budget // q**2)
+        blocks = graph_blocks(data.factors, order, rows, reusable and _is_cheap(terms, q))
         pieces = [Piece(joint, block, inputs) for block in blocks]
     elif model.whole_subjects:
         pieces = [

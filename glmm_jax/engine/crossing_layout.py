@@ -7,7 +7,7 @@ import numpy as np
 from glmm_jax.engine.factors import Factors, Order
 from glmm_jax.engine.graph import Crossing, Edges
 from glmm_jax.engine.seating import Seats, Slots, strips_of
-from glmm_jax.engine.tiling import FEW_WIDTHS, cheapest_width, rank_within
+from glmm_jax.engine.tiling import FEW_WIDTHS, rank_within
 
 _EDGE_WIDTHS = (1, 2, 4, 8)
 _PRODUCTS_PER_CHUNK = 2**18
@@ -66,8 +66,8 @@ def _edges(
         strips = -(-counts // width)
         return int(strips @ (strips + 1)) // 2 * (width + 1) ** 2
 
-    if slots.sizing.least:
-        width = cheapest_width(*np.unique(counts, return_counts=True), FEW_WIDTHS)
+    if slots.sizing.least:  # the wide one unless it costs far more
+        width = min(FEW_WIDTHS, key=lambda width: pair_cost(width) * (4 if width == 1 else 1))
     else:
         width = min(_EDGE_WIDTHS, key=pair_cost)
     owner, items, mask = strips_of(counts, width)

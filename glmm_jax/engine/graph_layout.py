@@ -1,6 +1,7 @@
 """Deal the components of nested and crossed data into tiles, and build each tile's `Graph`, on the host."""
 
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -17,32 +18,28 @@ from glmm_jax.engine.tiling import (
     balance,
     cheapest_width,
     fitting_width,
+    least_rows,
     rank_within,
     round_up,
 )
 
 MAX_DENSE_EFFECTS = 12_000
 _CROWD = 64  # descendants
-_MAX_COARSE = 2**15  # rows of a component, up to which doubling the work costs far less than compiling
-_LEAST_NESTED, _LEAST_CROSSED, _LEAST_SIDE = 16, 256, 64
+_SMALL_ROWS, _SMALL_SIDE = 2**15, 512  # of a block for which several times the work costs far less than compiling
+_NESTED_ENTRIES, _CROSSED_ENTRIES, _LEAST_SIDE = 16, 256, 64  # the shortest tables of a reusable tile
 
 
 @lru_cache(maxsize=4)
-def graph_blocks(factors: Factors, order: Order, budget: int, least: int = 0) -> tuple[Block, ...]:
-    """One block for each class of components of about the same size.
+def graph_blocks(factors: Factors, order: Order, budget: int, reusable: bool = False) -> tuple[Block, ...]:
+    """One block for each class of components of about the same size, in tiles of about `budget` rows.
 
-    Tiles have about `budget` rows at most. With a `least` number of rows, they come in few shapes.
+    `reusable` asks for tiles of few shapes, where their padding costs little.
     """
     leaf = order.names[0]
     counts = np.bincount(factors.subject[leaf][factors.codes[leaf]])
     sides = dense_sides(factors, order)
     rank = np.argsort(np.argsort(-counts, kind="stable")).astype(np.int32)
-
-    def block(members: np.ndarray) -> Block:
-        coarse = counts[members].max() <= _MAX_COARSE and (len(members) == 1 or not order.crossed)
-        return _block(factors, order, members, sides, rank, budget, min(least, budget // 2) if coarse else 0)
-
-    return tuple(map(block, _classes(sides, counts)))
+    return tuple(_block(factors, order, members, sides, rank, budget, reusable) for members in _classes(sides, counts))
 
 
 def dense_sides(factors: Factors, order: Order) -> np.ndarray:
@@ -79,18 +76,32 @@ def _classes(sides: np.ndarray, counts: np.ndarray) -> list[np.ndarray]:
 
 
 def _block(
-    factors: Factors, order: Order, members: np.ndarray, sides: np.ndarray, rank: np.ndarray, budget: int, least: int
+    factors: Factors,
+    order: Order,
+    members: np.ndarray,
+    sides: np.ndarray,
+    rank: np.ndarray,
+    budget: int,
+    reusable: bool,
 ) -> Block:
     codes, component = factors.codes[order.names[0]], factors.subject[order.names[0]]
-    counts = np.bincount(codes) * np.isin(component, members)
-    sizes = np.unique(counts, return_counts=True)
-    width = cheapest_width(*sizes, FEW_WIDTHS) if least and order.crossed else fitting_width(*sizes)
+    counts, side = np.bincount(codes) * np.isin(component, members), int(sides[members].max())
+    sizes, small = np.unique(counts, return_counts=True), counts.sum() <= _SMALL_ROWS and side <= _SMALL_SIDE
+    alone = reusable and small and order.crossed and len(members) == 1
+    width = cheapest_width(*sizes, FEW_WIDTHS) if alone else fitting_width(*sizes)
     leaf, rows, mask = strips_of(counts, width)
     by_leaf = np.argsort(codes, kind="stable")
     rows = by_leaf[counts[codes[by_leaf]] > 0][rows]
 
     loads = np.bincount(component[leaf], minlength=len(sides))[members]
-    slots = _deal(members, loads, sides, budget // width, least and round_up(-(-least // width), 1))
+    deal, room = partial(_deal, members, loads, len(sides)), max(budget // width, 1)
+    if alone:
+        slots = _slots(deal(room, 1), max(round_up(side, 2), _LEAST_SIDE), Sizing(), Sizing(_CROSSED_ENTRIES))
+    elif reusable and not order.crossed and (small or 4 * loads.max() <= _power_below(room)):
+        slots = _slots_of_full_tiles(deal, members, loads, _power_below(room), round_up(-(-least_rows() // width), 1))
+    else:
+        side = round_up(side, bits=5)
+        slots = _slots(deal(room * 7 // 8, lapack.max_batch(side)), side, Sizing(), Sizing())  # capacities round up
     levels, strips = _levels(factors, order, slots), RowStrips(leaf, rows, slots.seats(component[leaf]))
     crossed = crossing(factors, order, levels, strips, slots, sides) if order.crossed else None
     by_row, nodes = strips.seats.lanes_last, _nodes(factors, order, levels, slots)
@@ -98,26 +109,33 @@ def _block(
     return Block(width, Placement(slots.own.table(rank, -1), by_row(slots.own.place[component[leaf]]), None, graph))
 
 
-def _deal(members: np.ndarray, loads: np.ndarray, sides: np.ndarray, room: int, least: int) -> Slots:
-    """Share `members` evenly among tiles of `least` to `room` strips, and no more dense blocks than LAPACK takes."""
-    side = round_up(int(sides[members].max()), bits=5)
-    most = lapack.max_batch(side)
-    # Capacities are rounded up, and the tiles' loads differ.
-    room = (1 << room.bit_length() >> 1 if least else room) * 7 // 8
+def _deal(members: np.ndarray, loads: np.ndarray, n_components: int, room: int, most: int) -> np.ndarray:
+    """Each component's tile, or -1. Tiles share `members` evenly, with about `room` strips and at `most` so many."""
     n_tiles = min(int(max(-(-loads.sum() // max(room, loads.max())), -(-len(members) // most))), len(members))
-    heaviest, tile = np.argsort(-loads, kind="stable"), np.full(len(sides), -1)
+    heaviest, tile = np.argsort(-loads, kind="stable"), np.full(n_components, -1)
     tile[members[heaviest]] = balance(loads[heaviest], n_tiles)
     if np.bincount(tile[members]).max() > most:
         tile[members[heaviest]] = np.arange(len(members)) % n_tiles
+    return tile
 
-    sizing = of_slots = Sizing()
-    if least and side:
-        sizing, side = Sizing(_LEAST_CROSSED), max(round_up(side, 2), _LEAST_SIDE) if side < _LEAST_CROSSED else side
-    elif least:
-        sizing = Sizing(_LEAST_NESTED, max(7 / 8 * least / np.bincount(tile[members], loads).max(), 1))
-        of_slots = sizing if 2 * loads.max() <= room else of_slots  # a single slot needs no scatter
-    own = Seats(tile, n_tiles, 1, of_slots)
-    return Slots(own, np.where(tile < 0, -1, tile * own.capacity + own.place), n_tiles, side, sizing)
+
+def _slots(tile: np.ndarray, side: int, of_slots: Sizing, of_others: Sizing) -> Slots:
+    own = Seats(tile, n_tiles := int(tile.max()) + 1, 1, of_slots)
+    return Slots(own, np.where(tile < 0, -1, tile * own.capacity + own.place), n_tiles, side, of_others)
+
+
+def _slots_of_full_tiles(
+    deal: Callable[[int, int], np.ndarray], members: np.ndarray, loads: np.ndarray, full: int, least: int
+) -> Slots:
+    """Nested tiles of `least` to `full` strips, whose other tables are as long as such data would make them."""
+    share = 1 - np.clip(loads.max() / full, 1 / 8, 1 / 4)  # leaves room for the last component
+    tile = deal(int(share * full), len(members))
+    sizing = Sizing(_NESTED_ENTRIES, max(share * min(least, full) / np.bincount(tile[members], loads).max(), 1))
+    return _slots(tile, 0, sizing if 2 * loads.max() <= full else Sizing(), sizing)  # one slot needs no scatter
+
+
+def _power_below(n: int) -> int:
+    return 1 << n.bit_length() >> 1
 
 
 def _levels(factors: Factors, order: Order, slots: Slots) -> list[Levels]:

@@ -45,14 +45,19 @@ class Room(NamedTuple):
         return round_up(max(strips, -(-self.least // width)), 1) if self.least else round_up(strips)
 
 
+def least_rows() -> int:
+    """Of a reusable tile of cheap rows. Its evaluation is then still mostly overhead."""
+    return 2047 if on_cpu() else 2**14
+
+
 def reusable(room: Room, cheap: bool, effects: int) -> Room:
     """Where rows are `cheap`, a CPU is as fast on tiles so small that padding any data to fill one costs little.
 
     They are smaller still for more effects, whose grids have more points.
     """
     if not on_cpu():
-        return room._replace(least=2**14)
-    rows = 2047 if effects <= 2 else 1023
+        return room._replace(least=least_rows())
+    rows = least_rows() if effects <= 2 else least_rows() // 2
     return Room(min(room.rows, rows), room.slots, rows, may_grow=True) if cheap else room._replace(least=64)
 
 

@@ -12,6 +12,7 @@ from glmm_jax.engine import tiling
 from glmm_jax.engine.backend import on_cpu
 from glmm_jax.engine.bijections import namespace
 from glmm_jax.engine.binding import Piece
+from glmm_jax.engine.curvature import Dense
 from glmm_jax.engine.data import take
 from glmm_jax.engine.factors import Order
 from glmm_jax.engine.shards import Part
@@ -52,11 +53,20 @@ def divide(piece: Piece, part: Part, workers: int, snug: bool) -> list[tuple[Pie
     numbers = rows * max(term.size(term.data) // per, 8) + _NUMBERS_PER_SLOT * piece.block.shape[1]
     if on_cpu():
         size = min(max(_NUMBERS_PER_BATCH // numbers, 1), _MAX_TILES)
-    else:  # only a snug tile leaves it room for other responses
-        size = min(max(_NUMBERS_SIDE_BY_SIDE // numbers, 1), _MAX_SIDE_BY_SIDE) if snug else 1
+    else:
+        size = _side_by_side(piece, numbers) if snug else 1
     count = min(-(-n_tiles // (size * workers)) * workers, n_tiles)
     piece = replace(piece, integrand=_first_seen(piece.integrand), inputs=send(piece.inputs, part.device))
     return [(piece, part, tiles, size) for tiles in np.array_split(np.arange(n_tiles), count)]
+
+
+def _side_by_side(piece: Piece, numbers: int) -> int:
+    """How many snug tiles, of as many responses, an accelerator takes at once."""
+    if isinstance(piece.integrand.algebra, Dense):  # `vmap` would always take its rare and costly branch
+        return 1
+    graph = piece.block.placements.graph
+    slots, side = graph.crossing.unused.shape[1:] if graph and graph.crossing else (0, 0)
+    return min(max(_NUMBERS_SIDE_BY_SIDE // (numbers + slots * side**2), 1), _MAX_SIDE_BY_SIDE)
 
 
 def prepare(order: Order | None, piece: Piece, part: Part, numbers: np.ndarray, size: int) -> Work:
@@ -95,16 +105,18 @@ def repeated(modes: Any, work: Work) -> Any:
 
 
 def totals(out: Outcome, work: Work, batch: Batch, copies: int) -> Any:
-    """For each copy, the weighted log likelihood and then its gradient.
-
-    An accelerator keeps them, so that nothing waits for it here.
-    """
+    """For each copy, the weighted log likelihood and then its gradient."""
     numbers = out.log_likelihood, out.status, out.derivative
-    if not on_cpu() and len(work.weights) == 1:
+    if _sums_on_device(work):
         return _totals_on_device(*numbers, batch.weights)
     values, status, derivative = _first(copies * work.n_tiles, *numbers)
     with np.errstate(all="ignore"):
         return _totals(values, status, derivative, work.weights[: work.n_tiles])
+
+
+def _sums_on_device(work: Work) -> bool:
+    """An accelerator keeps the results of a whole tile, so that nothing waits for it. Small tiles are read back."""
+    return not on_cpu() and len(work.weights) == 1
 
 
 def _first(n_tiles: int, *arrays: Any) -> list[np.ndarray]:
@@ -123,7 +135,7 @@ def _totals(values: Any, status: Any, derivative: Any, weights: Any) -> Any:
 
 def score_products(out: Outcome, work: Work) -> Any:
     """Σ weight · score scoreᵀ, computed where the scores are."""
-    if on_cpu() or len(work.weights) > 1 or isinstance(out.derivative, np.ndarray):
+    if not _sums_on_device(work) or isinstance(out.derivative, np.ndarray):
         return _products(*_first(work.n_tiles, out.derivative, work.weights))
     return _products_on_device(out.derivative, work.load().weights)
 

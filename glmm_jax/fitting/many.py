@@ -30,8 +30,7 @@ from glmm_jax.fitting.threads import one_blas_thread, usable_cores
 _MAX_CHUNK = 256  # responses
 _CHUNK_NUMBERS = 2**22  # responses times rows times parameters squared, which bounds a chunk's memory
 _MAX_LINKED_ROWS = 20_000  # with several factors; beyond it, a call holds too much work to gain from company
-# So many responses, this short, lose more to the padding of a single fit's tiles than it takes to compile their own.
-_MANY, _FEW_ROWS = 1000, 4000
+_MANY, _FEW_ROWS, _MANY_LINKED_ROWS = 1000, 4000, 10**6
 _TOLERANCE = 1e-8  # of the Newton decrement; a last step with the measured curvature then squares what is left
 _MAX_ROUNDS = 4
 _MIN_STEPS = 200  # a lower `max_steps` is a wish to stop early, which only `estimate` grants
@@ -63,8 +62,7 @@ class Batcher:
         usual = settings.optimizer is None and settings.max_steps >= _MIN_STEPS and data.dtype == np.float64
         if not usual or (data.factors is not None and data.n_rows > _MAX_LINKED_ROWS):
             return
-        snug = (count > _MANY and data.n_rows < _FEW_ROWS) or not on_cpu()
-        with Objective(model, parameters, data, settings.log_prior, snug) as objective:
+        with Objective(model, parameters, data, settings.log_prior, _want_own_tiles(data, count)) as objective:
             if objective.batch_sizes():
                 # Compiled here, and not on every thread.
                 objective.from_modes(parameters.start, self._rule, [None], Effort(0))
@@ -141,6 +139,12 @@ class Batcher:
                 settings=self._settings,
             )
         return found
+
+
+def _want_own_tiles(data: GroupedData, count: int) -> bool:
+    """Whether `count` responses lose more to the padding of a single fit's tiles than it takes to compile their own."""
+    linked = data.factors is not None and count * data.n_rows > _MANY_LINKED_ROWS
+    return (count > _MANY and data.n_rows < _FEW_ROWS) or linked or not on_cpu()
 
 
 def _converge(lockstep: Lockstep, checks: Checks) -> np.ndarray:

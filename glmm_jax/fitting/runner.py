@@ -1,7 +1,8 @@
 """The data in batches of tiles, and the threads that run the compiled kernel on them, on every core or device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import jax
 import numpy as np
 
 from glmm_jax.engine.backend import on_cpu
-from glmm_jax.engine.binding import bind
+from glmm_jax.engine.binding import Piece, bind
 from glmm_jax.engine.data import GroupedData
 from glmm_jax.engine.mode_search import Effort
 from glmm_jax.engine.model import Model
@@ -53,7 +54,7 @@ class Runner:
         if on_cpu() and not data.crossed:
             self.workers *= _PER_CORE
         self._pool = ThreadPoolExecutor(self.workers)
-        self._code = hash(tuple((piece.integrand, piece.block.shape) for piece in pieces))
+        self._code = hash(tuple(map(_code_of, pieces)))
         self.work: list[Work] = self._map("cut", lambda job: batches.prepare(self.problem.order, *job), jobs)
         self._must_load = not data.streamed
         self.copies = min(work.copies for work in self.work) if self.with_scores else 1
@@ -119,13 +120,15 @@ class Runner:
     def _load(self, settings: Any, first: Request) -> None:
         """Keep every batch on its device. New code is traced meanwhile, for Python is idle while XLA compiles."""
         load = partial(self._map, "load", batches.loaded, self.work)
-        if hash(("load", self._code)) in _seen_programs:
+        if not self._is_new("load"):
             self.work = load()
         else:
-            with ThreadPoolExecutor(1) as aside, full_products(self._data.dtype):
+            with ThreadPoolExecutor(1) as aside, full_products(self._data.dtype), ExitStack() as on_failure:
+                on_failure.callback(self._pool.shutdown, wait=False, cancel_futures=True)
                 shapes, loading = jax.eval_shape(self.work[0].load), aside.submit(load)
                 evaluate_batch.trace(*self._arguments(settings, self.work[0], first.thetas, first.starts[0], shapes))
                 self.work = loading.result()
+                on_failure.pop_all()
         self._must_load = False
 
     def _settings_for(self, rule: Rule, effort: Effort) -> dict[Any, Any]:
@@ -144,7 +147,13 @@ class Runner:
             with jax.enable_x64(True), full_products(self._data.dtype):  # both are local to each thread
                 return function(job)
 
-        key = hash((program, self._code))
-        first = [in_worker(job) for job in jobs[: key not in _seen_programs or len(jobs) == 1]]
-        _seen_programs.add(key)
+        first = [in_worker(job) for job in jobs[: self._is_new(program) or len(jobs) == 1]]
+        _seen_programs.add(hash((program, self._code)))
         return [*first, *self._pool.map(in_worker, jobs[len(first) :])]
+
+    def _is_new(self, program: Any) -> bool:
+        return hash((program, self._code)) not in _seen_programs
+
+
+def _code_of(piece: Piece) -> Hashable:
+    return piece.integrand, piece.block.width, *(table.shape[1:] for table in jax.tree.leaves(piece.block.placements))

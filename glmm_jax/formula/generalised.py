@@ -25,13 +25,13 @@ class VaryingSigma(NamedTuple):
 
 
 class Generalised(NamedTuple):
-    """With one σ, the cross `products` at σ = 1 serve every θ. Otherwise the `rows` give them anew."""
+    """With one σ, the cross `products` at σ = 1 serve every θ. Otherwise the rows give them anew."""
 
     mean: Submodel
     dispersion: Submodel
     solve: Callable[[Any, list[np.ndarray]], Solution]
     products: Any
-    rows: VaryingSigma | None = None
+    varying_sigma: VaryingSigma | None = None
 
     @classmethod
     def of(cls, submodels: dict[str, Submodel], data: GroupedData) -> "Generalised":
@@ -57,10 +57,10 @@ class Generalised(NamedTuple):
         pairs = zip(self.mean.effects, params["random"]["mean"], strict=True)
         gamma = self.dispersion.origin + params["dispersion"]
         with np.errstate(all="ignore"):
-            if self.rows is None:
+            if (rows := self.varying_sigma) is None:
                 products, unit = self.products, self.mean.unit / np.exp(gamma[0])
             else:
-                products, unit = self.rows.problem.cross_products(self.rows.weights(gamma)), self.mean.unit
+                products, unit = rows.problem.cross_products(rows.weights(gamma)), self.mean.unit
             factors = [unit * effects.structure.factor(theta)[None] for effects, theta in pairs]
             return unit**2 * self.solve(products, factors)[0][0], unit**2 * products[0]
 

@@ -38,7 +38,8 @@ class _Restriction:
         found = [factors_and_slopes(effects.structure, thetas) for effects, thetas in pairs]
         factors = [self.mean.unit * factor for factor, _ in found]
         with np.errstate(all="ignore"):
-            evaluate = partial(self._by_rows, self.model.rows) if self.model.rows else self._by_one_sigma
+            rows = self.model.varying_sigma
+            evaluate = partial(self._by_rows, rows) if rows else self._by_one_sigma
             values, gradient["dispersion"], *in_factors = evaluate(gammas, factors)
             gradient["random"]["mean"] = [
                 self.mean.unit * (outer[..., None] * inner).sum((1, 2))

@@ -44,11 +44,11 @@ def test_components_are_the_smallest_sets_that_hold_whole_levels(design):
 
 
 @settings(max_examples=120)
-@given(designs(), st.sampled_from([16, 4095]), st.sampled_from([0, 2047]))
-def test_tiles_hold_every_row_once_with_its_own_levels(design, budget, least):
+@given(designs(), st.sampled_from([16, 4095]), st.booleans())
+def test_tiles_hold_every_row_once_with_its_own_levels(design, budget, reusable):
     _, data, sizes = design
     order, codes, seen = data.factors.order(sizes), data.factors.codes, []
-    for block in graph_blocks(data.factors, order, budget, least):
+    for block in graph_blocks(data.factors, order, budget, reusable):
         for number in range(block.n_tiles):
             ranks, owner, _, graph = take(block.placements, number)
             rows, node = graph.rows, np.broadcast_to(graph.leaf, graph.rows.shape)
@@ -95,7 +95,7 @@ def test_tiny_components_are_not_padded_to_the_rows_of_a_giant():
 
 def shapes(by):
     factors = gj.group(np.zeros(len(by["a"])), by).factors
-    (block,) = graph_blocks(factors, factors.order(dict.fromkeys(by, 1)), 4095, 2047)
+    (block,) = graph_blocks(factors, factors.order(dict.fromkeys(by, 1)), 4095, True)
     return [table.shape[1:] for table in jax.tree.leaves(block.placements)]
 
 
@@ -110,6 +110,20 @@ def test_small_crossed_designs_have_one_shape_of_tile():
     designs = ((np.arange(a * b), b) for a, b in [(12, 10), (30, 24), (55, 31)])
     first, *others = (shapes({"a": row // b, "b": row % b}) for row, b in designs)
     assert others == [first] * 2
+
+
+def test_reusable_tiles_add_little_to_large_data_or_to_the_pairs_of_skewed_ones():
+    def entries(by, reusable):
+        factors = gj.group(np.zeros(len(by["a"])), by).factors
+        blocks = graph_blocks(factors, factors.order(dict.fromkeys(by, 1)), 4095, reusable)
+        return sum(table.size for table in jax.tree.leaves([block.placements for block in blocks]))
+
+    row, rng = np.arange(110_000), np.random.default_rng(0)
+    for schools in (row // 1100, row // 500):
+        assert entries(by := {"a": row // 25, "b": schools}, True) < 1.3 * entries(by, False)
+    for items in (400, 2000):  # five raters see every item, and thousands see one
+        a, b = np.append(row[: 5 * items] // items, 5 + row[:9000]), np.append(row[: 5 * items], rng.permutation(9000))
+        assert entries(by := {"a": a, "b": b % items}, True) < 5 * entries(by, False)
 
 
 def test_the_order_follows_the_labels_and_the_number_of_effects():

@@ -3,6 +3,7 @@
 import pickle
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 
 import numpy as np
@@ -11,7 +12,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import glmm_jax as gj
-from glmm_jax.fitting import batches, objective, runner
+from glmm_jax.fitting import batches, runner
 from glmm_jax.fitting.progress import Progress
 from tests.scale import cases
 from tests.scale.cases import MODEL, PARAMS
@@ -89,20 +90,28 @@ def test_resuming_another_model_is_refused(data, whole):
         gj.fit(MODEL, FAR, data, resume=PARAMS)
 
 
-def test_ctrl_c_does_not_wait_for_the_rest_of_an_evaluation(data, whole, monkeypatch):
-    """The batches are many, and each is held until the main thread has taken the signal."""
-    divide, evaluate, calls, taken = batches.divide, runner.evaluate_batch, count(), threading.Event()
-    leave = objective.Objective.__exit__
+@pytest.mark.parametrize(("module", "step"), [(runner, "evaluate_batch"), (batches, "precompute")])
+def test_ctrl_c_does_not_wait_for_the_remaining_batches(data, whole, monkeypatch, module, step):
+    """The batches are many, and each is held until the main thread has told their pool to stop."""
+    divide, run, calls, taken = batches.divide, getattr(module, step), count(), threading.Event()
+
+    class Pool(ThreadPoolExecutor):
+        def shutdown(self, wait=True, *, cancel_futures=False):
+            super().shutdown(False, cancel_futures=cancel_futures)
+            taken.set()
+            super().shutdown(wait)
 
     def held(*arguments):
         if (number := next(calls)) == 10:
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
         assert number < 10 or taken.wait(60)
-        return evaluate(*arguments)
+        return run(*arguments)
 
     monkeypatch.setattr(batches, "divide", lambda *arguments: divide(*arguments) * 500)
-    monkeypatch.setattr(runner, "evaluate_batch", held)
-    monkeypatch.setattr(objective.Objective, "__exit__", lambda *arguments: (taken.set(), leave(*arguments))[1])
+    monkeypatch.setattr(runner, "ThreadPoolExecutor", Pool)
+    monkeypatch.setattr(module, step, held)
+    if step == "precompute":  # new code loads its batches on another thread
+        monkeypatch.setattr(runner, "_seen_programs", set())
     with pytest.raises(gj.Interrupted):
         gj.fit(MODEL, FAR, data)
     assert next(calls) < 100
