@@ -1,8 +1,5 @@
 """Accurate, fast marginal likelihoods of mixed models on JAX."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
-
 from glmm_jax import families
 from glmm_jax.engine.bijections import Bijection, covariance_matrix, positive, unit_interval
 from glmm_jax.engine.data import GroupedData
@@ -23,26 +20,12 @@ from glmm_jax.inference.fit import fit
 from glmm_jax.inference.notes import FitWarning
 from glmm_jax.inference.result import Fit
 from glmm_jax.inference.sampler import Sampler
-
-if TYPE_CHECKING:
-    from glmm_jax.formula.glmm import glmm
-    from glmm_jax.formula.loading import load
-    from glmm_jax.formula.many import FormulaFits, glmm_many
-    from glmm_jax.formula.result import FormulaFit
-    from glmm_jax.inference.bootstrap import Bootstrap
-    from glmm_jax.inference.many import ManyFits, fit_many
-
-# These need pandas, which is slow to import.
-_ON_FIRST_USE = {
-    "Bootstrap": "glmm_jax.inference.bootstrap",
-    "FormulaFits": "glmm_jax.formula.many",
-    "glmm_many": "glmm_jax.formula.many",
-    "ManyFits": "glmm_jax.inference.many",
-    "fit_many": "glmm_jax.inference.many",
-    "glmm": "glmm_jax.formula.glmm",
-    "FormulaFit": "glmm_jax.formula.result",
-    "load": "glmm_jax.formula.loading",
-}
+lazy from glmm_jax.formula.glmm import glmm
+lazy from glmm_jax.formula.loading import load
+lazy from glmm_jax.formula.many import FormulaFits, glmm_many
+lazy from glmm_jax.formula.result import FormulaFit
+lazy from glmm_jax.inference.bootstrap import Bootstrap
+lazy from glmm_jax.inference.many import ManyFits, fit_many
 
 __all__ = [
     "Auto",
@@ -90,12 +73,6 @@ __all__ = [
     "posterior",
     "unit_interval",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _ON_FIRST_USE:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_ON_FIRST_USE[name]), name)
 
 
 def __dir__() -> list[str]:

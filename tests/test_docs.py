@@ -14,7 +14,7 @@ ANY_BLOCK = re.compile(r"^```.*?^```", re.MULTILINE | re.DOTALL)
 
 
 def read(page):
-    return page.read_text(encoding="utf-8")
+    return page.read_text()
 
 
 def name_of(page):

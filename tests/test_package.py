@@ -19,7 +19,7 @@ def imports(layer):
     """(file, dotted name) for everything that a layer imports, inside functions too."""
     for path in (ROOT / "glmm_jax" / layer).rglob("*.py"):
         package = ".".join(path.parent.relative_to(ROOT).parts)
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
                 yield from ((path.name, alias.name) for alias in node.names)
             elif isinstance(node, ast.ImportFrom):
@@ -62,7 +62,7 @@ def test_import_loads_no_lazy_dependency():
 def test_scipy_loads_a_submodule_only_when_it_is_used(layer):
     """Each takes a tenth of a second to import. `import scipy` loads them on first use."""
     for path in (ROOT / "glmm_jax" / layer).glob("*.py"):
-        assert not re.search(r"^(from scipy|import scipy\.)", path.read_text(encoding="utf-8"), re.MULTILINE), path
+        assert not re.search(r"^(from scipy|import scipy\.)", path.read_text(), re.MULTILINE), path
 
 
 def test_import_leaves_jax_configuration_alone():

@@ -17,7 +17,7 @@ from jax import lax
 from glmm_jax.engine import fast_math
 from glmm_jax.engine.derivatives import lanewise, select
 
-Vector = tuple[jax.Array, ...]
+type Vector = tuple[jax.Array, ...]
 
 
 class Factor(NamedTuple):
@@ -163,7 +163,7 @@ class Unrolled(_BlockDiagonal):
     def ascent(self, gradient: Vector, curvature: Any) -> Ascent:
         factor, first_bad = self._factor(curvature)
         whitened = self.whiten(factor.root, gradient)
-        pushed = tuple(map(push, whitened, first_bad))
+        pushed = tuple(map(push, whitened, first_bad, strict=True))
         volume = jnp.where(factor.definite, factor.volume, 0)
         return Ascent(self.colour(factor.root, pushed), self.dot(whitened, pushed), volume)
 

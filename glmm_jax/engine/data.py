@@ -66,7 +66,7 @@ class GroupedData:
     @classmethod
     def of_subjects(
         cls, labels: np.ndarray, counts: np.ndarray, weights: Any, subjects: Any, rows: Any, positions: np.ndarray
-    ) -> "GroupedData":
+    ) -> GroupedData:
         """From sorted labels and rows. The weights' type is the working precision."""
         return cls(
             rows=rows,
@@ -93,10 +93,10 @@ class GroupedData:
         return list(zip(map(jax.tree_util.GetAttrKey, _ARRAYS), arrays, strict=True)), static
 
     @classmethod
-    def tree_unflatten(cls, static: tuple[Any, ...], arrays: Any) -> "GroupedData":
+    def tree_unflatten(cls, static: tuple[Any, ...], arrays: Any) -> GroupedData:
         return cls(*arrays, *static)
 
-    def changed(self, **changes: Any) -> "GroupedData":
+    def changed(self, **changes: Any) -> GroupedData:
         """As `dataclasses.replace`, which would load streamed or split rows."""
         return replace(self, **{"rows": self.store, **changes})
 
@@ -118,7 +118,7 @@ class GroupedData:
     def spans_processes(self) -> bool:
         return self.split is not None and self.split.mesh.is_multi_process
 
-    def loaded(self) -> "GroupedData":
+    def loaded(self) -> GroupedData:
         """With all the rows as sorted arrays."""
         return self if self.is_plain else self.changed(rows=self.rows)
 
@@ -147,11 +147,11 @@ class GroupedData:
         """Whether there are grouping factors that do not nest."""
         return self.factors is not None and self.factors.crossed
 
-    def unlabelled(self) -> "GroupedData":
+    def unlabelled(self) -> GroupedData:
         """For compiled code, which other labels should not make compile again."""
         return self.changed(label_table=None, factors=None, level_tables=(), row_table=None)
 
-    def relabelled(self, labels: Any) -> "GroupedData":
+    def relabelled(self, labels: Any) -> GroupedData:
         """For data that were grouped by positions in `labels`, which is laid out like `self.labels`."""
         if self.factors is None:
             return self.changed(label_table=LabelTable(labels))
@@ -170,7 +170,7 @@ class GroupedData:
     def __repr__(self) -> str:
         return f"GroupedData({self.n_subjects} subjects, {self.dtype})"
 
-    def batches(self, size: int, key: jax.Array) -> Iterator["GroupedData"]:
+    def batches(self, size: int, key: jax.Array) -> Iterator[GroupedData]:
         """One pass over the subjects, in random minibatches of `size` subjects.
 
         Weights make each batch's log likelihood unbiased for the total, and their mean over a pass equal to it.
@@ -185,7 +185,7 @@ class GroupedData:
             raise ValueError(f"size must be a positive whole number of subjects, not {size!r}.")
         return self._batches(min(size, self.n_subjects), np.random.default_rng(np.asarray(jax.random.key_data(key))))
 
-    def _batches(self, size: int, rng: np.random.Generator) -> Iterator["GroupedData"]:
+    def _batches(self, size: int, rng: np.random.Generator) -> Iterator[GroupedData]:
         host = jax.tree.map(np.asarray, self)
         strata = np.array_split(host.by_size, size)
         n_batches = len(strata[0])

@@ -21,7 +21,7 @@ from glmm_jax.engine.graph import Graph, gather, scatter, sum_leading
 from glmm_jax.engine.inversion import invert
 from glmm_jax.engine.schur import Schur
 
-Columns = tuple[jax.Array, ...]  # of R, for one factor's effects: each runs from its pivot to the top of the chain
+type Columns = tuple[jax.Array, ...]  # of R, for one factor's effects: each runs from its pivot to the top of the chain
 
 
 class Curvature(NamedTuple):
@@ -177,7 +177,7 @@ class Elimination:
         graph, steps = self.graph, []
         above = whitened[-1][:0]
         if root.schur is not None:
-            whitened = tuple(map(jnp.subtract, whitened, schur.to_chain(graph, root.schur, dense[0])))
+            whitened = tuple(map(jnp.subtract, whitened, schur.to_chain(graph, root.schur, dense[0]), strict=True))
         for k in reversed(range(self.order.depth)):
             z = whitened[k]
             above = substitute_back(root.columns[k], z, gather(above, graph.nodes[k].link) if len(above) else above)
@@ -206,7 +206,7 @@ class Elimination:
     def ascent(self, gradient: Vector, curvature: Curvature) -> Ascent:
         root, log_det, first_bad, definite = self._eliminate(curvature)
         whitened, rest = self._forward(root, gradient)
-        pushed = tuple(map(push, whitened, first_bad))
+        pushed = tuple(map(push, whitened, first_bad, strict=True))
         slope = self.dot(whitened, pushed)
         if root.schur is not None:
             step, also = schur.conjugate_gradients(self.graph, root.schur, rest[0])

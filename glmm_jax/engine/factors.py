@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
-Codes = dict[str, np.ndarray]
+type Codes = dict[str, np.ndarray]
 
 
 class Order(NamedTuple):

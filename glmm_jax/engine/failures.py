@@ -32,9 +32,9 @@ def describe_missing(data: GroupedData, status: np.ndarray) -> str:
     failed = ~has_value(status)
     if not failed.any():
         return ""
-    found = from_each_process(lambda: [x for part in parts(data) for x in _nan_holders(part)], data.spans_processes)
+    found = from_each_process(lambda: [*_nan_holders(part) for part in parts(data)], data.spans_processes)
     holders: dict[str, np.ndarray] = {}
-    for name, subjects in (x for own in found for x in own):
+    for name, subjects in (*own for own in found):
         holders.setdefault(name, np.zeros_like(failed))[subjects] = True
     lines, explained = [], np.zeros_like(failed)
     for name, holds_nan in holders.items():

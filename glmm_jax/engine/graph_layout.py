@@ -72,7 +72,7 @@ def _classes(sides: np.ndarray, counts: np.ndarray) -> list[np.ndarray]:
 
     # By the cost of factoring; then by rows, for a tile takes only so many dense blocks.
     by_side = split(np.arange(len(sides)), sides.astype(float) ** 3, 1, 1e7)
-    return [part for alike in by_side for part in split(alike, counts, lapack.max_batch(sides[alike].max()), 2e4)]
+    return [*split(alike, counts, lapack.max_batch(sides[alike].max()), 2e4) for alike in by_side]
 
 
 def _block(

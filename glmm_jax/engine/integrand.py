@@ -29,7 +29,7 @@ class Parts(tuple):
     factors there is one for each. Last is the likelihood: one lane for each strip of rows.
     """
 
-    def __new__(cls, *terms: Any) -> "Parts":
+    def __new__(cls, *terms: Any) -> Parts:
         return super().__new__(cls, terms)
 
     @property
@@ -44,7 +44,7 @@ class Parts(tuple):
         return tuple(self), None
 
     @classmethod
-    def tree_unflatten(cls, _: None, terms: Any) -> "Parts":
+    def tree_unflatten(cls, _: None, terms: Any) -> Parts:
         return cls(*terms)
 
 
@@ -86,7 +86,7 @@ class Integrand:
             leaves = dict(zip(term.data, jax.tree.leaves(data), strict=True))
             return term.fixed.stage({**term.constant.stage(values), **leaves})
 
-        return Parts(*map(run, self.terms, inputs, data))
+        return Parts(*map(run, self.terms, inputs, data, strict=True))
 
     def hoist(self, shared: Parts, fixed: Parts, tile: Tile, keep: jax.Array | None = None) -> Parts:
         """The inputs of the inner stages. Derivatives flow only through the subjects in `keep`."""
@@ -95,7 +95,7 @@ class Integrand:
             kept = _to_strips(lanes[0], keep)
             return _hoist(term, shared, fixed, lanes[0], kept if keep is None or lanes[1] is None else kept & lanes[1])
 
-        *densities, values = map(run, self.terms, shared, fixed, self.lanes(tile))
+        *densities, values = map(run, self.terms, shared, fixed, self.lanes(tile), strict=True)
         # Stored, or a linear predictor would be summed again in everything that reads it.
         hoisted = self.terms.likelihood.hoisted
         made = {node: x for node, x in values.items() if node not in hoisted.inputs and hoisted.depth(node, x) == 2}
@@ -107,7 +107,7 @@ class Integrand:
         def copy(values: Values, lanes: tuple[Tile, Any]) -> Values:
             return {node: jnp.broadcast_to(x, _lane_shape(lanes[0]) + x.shape) for node, x in values.items()}
 
-        return Parts(*map(copy, shared, self.lanes(tile)))
+        return Parts(*map(copy, shared, self.lanes(tile), strict=True))
 
     def sum_to_slots(self, tile: Tile, per_lane: Parts) -> jax.Array:
         """Over the lanes of every term that has an array."""
@@ -123,7 +123,7 @@ class Integrand:
     def map_lanes(self, function: Callable[..., jax.Array], tile: Tile, per_subject: Any, values: Parts) -> Parts:
         """`function(x, per_subject)` for each value x that has lanes, with `per_subject` broadcast to match."""
         per_lane = Parts(per_subject, _to_strips(tile, per_subject))
-        return Parts(*map(map_term_lanes, self.terms, (function, function), per_lane, values))
+        return Parts(*map(map_term_lanes, self.terms, (function, function), per_lane, values, strict=True))
 
     def heights(self, tile: Tile, values: Parts, u: Vector) -> Parts:
         """The two terms of h."""
@@ -219,7 +219,7 @@ def _hoist(term: Term, shared: Values, fixed: Values, tile: Tile, keep: jax.Arra
 
     given = any(term.inner.depth(node, x) for node, x in shared.items())  # by `copy_to_lanes`
     values = {**fixed, **shared}
-    used = set(term.varying).intersection(node for step in term.hoisted.steps for node in step.inputs)
+    used = set(term.varying).intersection([*step.inputs for step in term.hoisted.steps])
     if given or term.size(used) <= _MAX_PER_LANE:
         return stage_by_row(term.hoisted, with_guards(with_lanes(values, term.varying)), len(tile.mask))
     if keep is not None:

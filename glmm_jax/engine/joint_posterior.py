@@ -20,7 +20,7 @@ from glmm_jax.engine.status import Status, has_value
 from glmm_jax.engine.sweep import sweep
 from glmm_jax.engine.tiling import Tile
 
-ByFactor = dict[str, Any]
+type ByFactor = dict[str, Any]
 
 
 def _blank(integrand: JointIntegrand, tile: Tile, status: jax.Array, results: ByFactor) -> ByFactor:
@@ -100,7 +100,7 @@ def normal_draws(problem: Problem, data: GroupedData, modes: Any, points: dict[s
         colour = algebra.colouring(peak.frame.root)
 
         def draw(k: jax.Array) -> ByFactor:
-            return algebra.to_modes(tuple(map(jnp.add, peak.frame.centre, colour(standard(k)))))
+            return algebra.to_modes(tuple(map(jnp.add, peak.frame.centre, colour(standard(k)), strict=True)))
 
         draws = lax.map(draw, jnp.arange(n, dtype=jnp.int32))
         return _blank(integrand, tile, peak.status, {name: x.swapaxes(0, 1) for name, x in draws.items()})

@@ -22,6 +22,6 @@ def max_batch(side: int, effects: int = 1) -> int:
 
 def largest_side(term: Term) -> int:
     """Of the matrices that the term hands to LAPACK for each subject or row; 0 if there are none."""
-    steps = [step for part in (term.fixed, term.hoisted, term.inner) for step in part.steps]
+    steps = [*part.steps for part in (term.fixed, term.hoisted, term.inner)]
     nodes = [node for step in steps if step.operation.primitives & _CALLS for node in (*step.inputs, *step.outputs)]
     return max((max(term.inner.types[node].shape, default=1) for node in nodes), default=0)

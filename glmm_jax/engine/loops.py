@@ -13,7 +13,7 @@ from jax import lax
 
 from glmm_jax.engine.derivatives import perturbed
 
-Function = Callable[[Any], Any]
+type Function = Callable[[Any], Any]
 
 
 def sealed(body: Function, *captured: Any) -> Function:

@@ -13,7 +13,7 @@ from glmm_jax.engine.derivatives import select
 from glmm_jax.engine.status import Status
 from glmm_jax.engine.tiling import Tile, materialise
 
-Expansion = Callable[[Vector], tuple[jax.Array, Vector, Any]]
+type Expansion = Callable[[Vector], tuple[jax.Array, Vector, Any]]
 
 
 class Effort(NamedTuple):
@@ -22,7 +22,7 @@ class Effort(NamedTuple):
     max_steps: Any = 300
     near: Any = 0.0
 
-    def numbers(self, dtype: Any) -> "Effort":
+    def numbers(self, dtype: Any) -> Effort:
         """As an argument of compiled code."""
         return Effort(np.int32(self.max_steps), dtype.type(self.near))
 
@@ -61,7 +61,7 @@ def find_mode(
         return tuple(x + t * dx for x, t, dx in zip(point, algebra.to_entries(length, point), step, strict=True))
 
     def choose(condition: jax.Array, if_true: Vector, if_false: Vector) -> Vector:
-        return tuple(map(jnp.where, algebra.to_entries(condition, if_true), if_true, if_false))
+        return tuple(map(jnp.where, algebra.to_entries(condition, if_true), if_true, if_false, strict=True))
 
     def at_noise(ascent: Ascent) -> jax.Array:
         return (ascent.volume > 0) & (ascent.slope < tolerance**0.5)

@@ -83,7 +83,7 @@ class Model:
         subject_term: Callable[..., Any] | None = None,
         support: Any = None,
         concave: bool = False,
-    ) -> "Model":
+    ) -> Model:
         """A model whose scalar `log_likelihood(params, b, rows, mask)` covers all of a subject's rows at once.
 
         Rows keep their order. Padding repeats the last real row and has `mask` false: leave it out of the sum.
@@ -98,7 +98,7 @@ class Model:
             whole_subjects=True,
         )
 
-    def reparameterised(self, to_params: Callable[[Any], Any], key: Hashable | None = None) -> "Model":
+    def reparameterised(self, to_params: Callable[[Any], Any], key: Hashable | None = None) -> Model:
         """The same model, with `to_params` applied to the parameters first. `key` is as in `Pure`."""
 
         def compose(function: Callable[..., Any]) -> Any:
@@ -107,7 +107,7 @@ class Model:
         return replace(self, **{name: jax.tree.map(compose, getattr(self, name)) for name in _FUNCTIONS})
 
     @cached_property
-    def coordinates(self) -> "Coordinates":
+    def coordinates(self) -> Coordinates:
         return Coordinates(self.effects, self.support)
 
     @cached_property

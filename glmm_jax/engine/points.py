@@ -27,7 +27,7 @@ class Grid:
     log_weights: Any
     size: int = field(metadata={"static": True})
     static_count: int | None = field(metadata={"static": True})
-    inner: "Points | None" = None  # for the next level down of nested factors
+    inner: Points | None = None  # for the next level down of nested factors
     absolute = False
 
     def point(self, k: jax.Array, tile: Tile) -> tuple[jax.Array, jax.Array]:
@@ -48,7 +48,7 @@ class Draws:
     uniforms: int = field(metadata={"static": True})
     absolute: bool = field(metadata={"static": True})  # points are effects, not steps from the mode
     static_count: int | None = field(metadata={"static": True})
-    inner: "Points | None" = None
+    inner: Points | None = None
 
     def point(self, k: jax.Array, tile: Tile) -> tuple[jax.Array, jax.Array]:
         """z as `(size, lanes)`, and a = -log g(z) - log M."""
@@ -62,7 +62,7 @@ class Draws:
         return z, -log_density - jnp.log(self.count)
 
 
-Points = Grid | Draws
+type Points = Grid | Draws
 
 
 def any_count(points: Points) -> Points:

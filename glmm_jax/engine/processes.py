@@ -4,17 +4,17 @@ import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
+lazy from jax.experimental.multihost_utils import live_devices, process_allgather
 
-Result = TypeVar("Result")
 _FIRST_ROUND = 4096  # bytes; most messages fit, and so take one round of one compiled program
 _KNOWN = "_known_to_all_processes"
 
 
-def from_each_process(compute: Callable[[], Result], several: bool = True) -> list[Result]:
+def from_each_process[Result](compute: Callable[[], Result], several: bool = True) -> list[Result]:
     """Every process's result, in the order of their numbers; or just this one's unless there are `several`.
 
     An error in one is raised in all, so that none is left waiting.
@@ -65,8 +65,6 @@ def _exchange(message: bytes) -> list[bytes]:
 
 
 def _gather(message: bytes, size: int) -> list[bytes]:
-    from jax.experimental.multihost_utils import process_allgather
-
     try:
         _wait_for_all()
         gathered: Any = process_allgather(np.frombuffer(message.ljust(size), np.uint8))
@@ -78,7 +76,5 @@ def _gather(message: bytes, size: int) -> list[bytes]:
 @cache
 def _wait_for_all() -> None:
     """CPUs connect at their first exchange and allow 30 s for it, but one process may take longer to load its data."""
-    from jax.experimental.multihost_utils import live_devices
-
     with live_devices(jax.devices()):
         pass

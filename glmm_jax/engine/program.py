@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 
 Node = int
-Values = dict[Node, jax.Array]
+type Values = dict[Node, jax.Array]
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,8 @@ class Program:
     @cached_property
     def inputs(self) -> tuple[Node, ...]:
         """The nodes that are read or returned but not computed."""
-        needed = {node for step in self.steps for node in step.inputs}.union(self.outputs)
-        return tuple(sorted(needed.difference(node for step in self.steps for node in step.outputs)))
+        needed = {*step.inputs for step in self.steps}.union(self.outputs)
+        return tuple(sorted(needed.difference([*step.outputs for step in self.steps])))
 
     @cached_property
     def primitives(self) -> frozenset[str]:
@@ -66,7 +66,7 @@ class Program:
                 reached.update(step.outputs)
         return reached
 
-    def pruned(self) -> "Program":
+    def pruned(self) -> Program:
         """The program without the steps that no output needs."""
         needed, kept = set(self.outputs), []
         for step in reversed(self.steps):
@@ -75,7 +75,7 @@ class Program:
                 kept.append(step)
         return Program(tuple(reversed(kept)), self.outputs, self.types)
 
-    def split(self, sources: Iterable[Node]) -> tuple["Program", "Program"]:
+    def split(self, sources: Iterable[Node]) -> tuple[Program, Program]:
         """Cut into a first stage that does not depend on `sources`, and the rest, which reads its outputs.
 
         Literals are repeated in both, so that the compiler can still fold them.

@@ -41,7 +41,7 @@ def over_rows(
         x = jnp.where(mask.reshape(mask.shape + (1,) * program.types[node].ndim), x, 0)
         return x if not wanted else jnp.tensordot(jnp.ones(len(mask), x.dtype), x, 1) if unfused else x.sum(0)
 
-    return list(map(total, program.outputs, outputs, summed or [True] * len(outputs), unfused))
+    return list(map(total, program.outputs, outputs, summed or [True] * len(outputs), unfused, strict=True))
 
 
 def stage_by_row(program: Program, values: Values, width: int) -> Values:
@@ -58,7 +58,7 @@ def stage_by_row(program: Program, values: Values, width: int) -> Values:
         inputs = Program(per_row.steps, nodes, per_row.types).pruned().inputs
         return {node for node in inputs if node in early and per_row.depth(node, early[node]) == 1}
 
-    apart = sources(*(node for step in per_row.steps if step.operation.primitives & _SPECIAL for node in step.outputs))
+    apart = sources(*(*step.outputs for step in per_row.steps if step.operation.primitives & _SPECIAL))
     apart.update(*(found for node in per_row.outputs if node not in early and len(found := sources(node)) == 1))
     repeated = _repeated(per_row, {node: early[node] for node in apart}, width)
     return per_row.stage(values | early | repeated) | {node: x for node, x in early.items() if node in program.outputs}
@@ -76,7 +76,7 @@ def _own_special_steps(program: Program) -> list[bool]:
         return [step for step in steps if step.operation.primitives & _SPECIAL]
 
     needs = [special(node) for node in program.outputs]
-    users = Counter(step for steps in needs for step in steps)
+    users = Counter([*steps for steps in needs])
     return [any(users[step] == 1 for step in steps) for steps in needs]
 
 

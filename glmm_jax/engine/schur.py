@@ -42,7 +42,7 @@ def _corner(graph: Graph, schur: Schur) -> Iterator[tuple[jax.Array, jax.Array]]
     """The positions that each of C's blocks joins, and the blocks."""
     assert graph.crossing is not None
     dense = graph.nodes[len(schur.couplings) :]
-    places = graph.crossing.position, *map(positions, dense, map(len, schur.blocks[1:]))
+    places = graph.crossing.position, *map(positions, dense, map(len, schur.blocks[1:]), strict=True)
     return zip(places, schur.blocks, strict=True)
 
 

@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 
 from glmm_jax.engine.bijections import namespace
 
-SizeClasses = tuple[tuple[int, int], ...]
+type SizeClasses = tuple[tuple[int, int], ...]
 
 
 @jax.tree_util.register_dataclass
@@ -41,7 +41,7 @@ class Store:
     types: tuple[np.dtype, ...] = field(metadata={"static": True})  # of the columns, as they were given
 
     @classmethod
-    def of(cls, columns: Any, order: Any, split: Split | None, streamed: bool, dtype: np.dtype) -> "Store":
+    def of(cls, columns: Any, order: Any, split: Split | None, streamed: bool, dtype: np.dtype) -> Store:
         """`jit` takes only this machine's byte order, so a column in the other is held as bytes, along a last axis."""
         held = jax.tree.map(lambda x: x if x.dtype.isnative else x[..., None].view(np.uint8), columns)
         return cls(held, order, split, streamed, dtype, tuple(x.dtype for x in jax.tree.leaves(columns)))
@@ -70,7 +70,7 @@ class Store:
                 entries = entries if given.isnative else _from_bytes(entries, given)
                 return entries.astype(working_type(given, self.dtype), copy=index is None)
 
-        return jax.tree.unflatten(layout, map(gather, columns, self.types))
+        return jax.tree.unflatten(layout, map(gather, columns, self.types, strict=True))
 
 
 def _from_bytes(entries: Any, given: np.dtype) -> Any:

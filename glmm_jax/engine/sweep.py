@@ -20,7 +20,7 @@ from glmm_jax.engine.shards import on_each_device
 from glmm_jax.engine.tiling import Placement, Tile, cut, mode_places
 from glmm_jax.engine.tracing import MAX_UNROLLED
 
-Finish = Callable[[Integrand, Tile, Peak], Any]
+type Finish = Callable[[Integrand, Tile, Peak], Any]
 _MAX_ONE_PASS = 2**22  # numbers in all the tiles' gradients together
 
 

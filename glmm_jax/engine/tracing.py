@@ -29,7 +29,7 @@ _INDEX_ARITHMETIC: dict[str, Callable[..., Any]] = {
 }
 
 # A whole array is one node; an unrolled one is a NumPy array of scalar nodes.
-Value = Node | np.ndarray
+type Value = Node | np.ndarray
 
 
 def trace(function: Callable[..., Any], *examples: Any, unroll: Collection[int] = ()) -> Traced:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 Entries = np.ndarray
-Arithmetic = Callable[[str, int, int], int]
+type Arithmetic = Callable[[str, int, int], int]
 
 ELEMENTWISE = frozenset({
     "abs", "add", "add_any", "and", "atan", "atan2", "convert_element_type", "cos", "cosh", "digamma", "div", "eq",
@@ -22,7 +22,7 @@ ELEMENTWISE = frozenset({
 
 
 def _slice(_: Arithmetic, x: Entries, *, start_indices: Any, limit_indices: Any, strides: Any, **__: Any) -> Entries:
-    return x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))]
+    return x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim, strict=True))]
 
 
 def _broadcast(_: Arithmetic, x: Entries, *, shape: Any, broadcast_dimensions: Any, **__: Any) -> Entries:

@@ -18,7 +18,7 @@ from glmm_jax.engine.bijections import namespace
 
 from ._names import look_up
 
-Entries = dict[tuple[int, int], Array]
+type Entries = dict[tuple[int, int], Array]
 
 
 @dataclass(frozen=True)

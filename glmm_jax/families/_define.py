@@ -14,7 +14,7 @@ from ._sampling import as_recipe
 from ._special import log1mexp
 from ._tabulated import Tabulated
 
-RowFunction = Callable[..., Array]
+type RowFunction = Callable[..., Array]
 
 
 def as_floats(inputs: Inputs) -> Inputs:

@@ -2,12 +2,9 @@
 
 import difflib
 from collections.abc import Mapping
-from typing import TypeVar
-
-T = TypeVar("T")
 
 
-def look_up(kind: str, name: str, table: Mapping[str, T], aliases: Mapping[str, str]) -> T:
+def look_up[T](kind: str, name: str, table: Mapping[str, T], aliases: Mapping[str, str]) -> T:
     """The entry for `name`, in any letter case and with spaces, dots or hyphens for underscores."""
     if not isinstance(name, str):
         raise TypeError(f"{kind} must be a name such as {next(iter(table))!r}, not {name!r}.")

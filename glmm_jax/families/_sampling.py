@@ -78,7 +78,7 @@ class NumpyRandom:
         return np.where(ordinary, self._rng.poisson(np.where(ordinary, mean, 0), self._shape), mean)
 
 
-Random = JaxRandom | NumpyRandom
+type Random = JaxRandom | NumpyRandom
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class Recipe:
 
     parameters: Callable[[Inputs], tuple[Any, ...]]
     draw: Callable[..., Any]
-    positive: "Recipe | None" = None
+    positive: Recipe | None = None
     needs_key: bool = False
 
     def __call__(self, key: Array, inputs: Inputs) -> Array:
@@ -105,7 +105,7 @@ class Recipe:
         with np.errstate(all="ignore"):
             return self.draw(NumpyRandom(rng, shape), *parameters)
 
-    def within(self, domain: tuple[float, float], prepare: Callable[[Inputs], Inputs]) -> "Recipe":
+    def within(self, domain: tuple[float, float], prepare: Callable[[Inputs], Inputs]) -> Recipe:
         """For inputs as the user gives them. Draws are NaN where eta is outside the open range `domain`."""
 
         def parameters(inputs: Inputs) -> tuple[Any, ...]:

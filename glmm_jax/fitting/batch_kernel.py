@@ -98,7 +98,7 @@ def evaluate_batch(
         derivative, outcome = jax.grad(total, has_aux=True)(copies)
         if with_scores:
             slopes = jax.jacfwd(lambda t: share(t)[0])(own)
-            derivative = integrand.sum_to_slots(tile, Parts(*map(_chain, derivative, slopes)))
+            derivative = integrand.sum_to_slots(tile, Parts(*map(_chain, derivative, slopes, strict=True)))
         return outcome._replace(derivative=derivative)
 
     def store(index: jax.Array, outcomes: Outcome) -> Outcome:

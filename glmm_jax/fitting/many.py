@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -36,9 +36,7 @@ _MAX_ROUNDS = 4
 _MIN_STEPS = 200  # a lower `max_steps` is a wish to stop early, which only `estimate` grants
 _FLAT_VARIANCE = 1e12
 
-Columns = dict[str, np.ndarray]
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+type Columns = dict[str, np.ndarray]
 
 
 class Batcher:
@@ -192,7 +190,9 @@ def estimate_many(
     return in_chunks(fit_chunk, responses, batcher.chunk_size)
 
 
-def in_chunks(function: Callable[[list[Item]], list[Result]], items: Iterable[Item], size: int) -> Iterator[Result]:
+def in_chunks[Item, Result](
+    function: Callable[[list[Item]], list[Result]], items: Iterable[Item], size: int
+) -> Iterator[Result]:
     """`function` over lists of `size` items, on every core. Items are read only as they are needed."""
 
     def in_worker(chunk: list[Item]) -> list[Result]:

@@ -56,7 +56,7 @@ class Objective:
         plain = on_cpu() and data.split is None
         self._may_tighten, self._wasted = plain and not snug and self._runner.padded_rows > 4 * self._n_rows, 0
 
-    def __enter__(self) -> "Objective":
+    def __enter__(self) -> Objective:
         if self._runner.with_scores and not self.data.crossed:  # otherwise some matrices are large enough for threads
             self._held.enter_context(one_blas_thread())
         return self
@@ -106,7 +106,7 @@ class Objective:
         """A row for each row of `thetas`; NaN where it fails. Nothing else is kept, and on small data calls are few."""
         runner, found = self._runner_for(near.rule, len(thetas)), np.full(thetas.shape, np.nan)
         size = max(min(runner.copies, -(-len(thetas) // usable_cores())), 1)
-        starts = list(map(batches.repeated, _starts(runner, near), runner.work))
+        starts = list(map(batches.repeated, _starts(runner, near), runner.work, strict=True))
         requests = [Request(thetas[first : first + size], starts) for first in range(0, len(thetas), size)]
         for k, total in enumerate(runner(requests, near.rule, effort, keep=False)[0] if requests else ()):
             if np.isfinite((point := self._point(runner, thetas[k], near.rule, total, [])).value):

@@ -87,7 +87,7 @@ class Parameters:
             self._estimated.append(_Leaf(k, value, bijections[k], free, slice(first, first + free.sum())))
         self.start = np.concatenate([np.zeros(0), *parts])
 
-    def starting_at(self, theta: np.ndarray) -> "Parameters":
+    def starting_at(self, theta: np.ndarray) -> Parameters:
         moved = copy(self)
         moved.start = theta
         return moved

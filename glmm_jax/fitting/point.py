@@ -43,7 +43,7 @@ class Point:
             return None
 
         def own() -> np.ndarray:
-            products = list(map(score_products, self.outcomes, self.work))
+            products = list(map(score_products, self.outcomes, self.work, strict=True))
             return np.sum([np.asarray(x) for x in products], axis=0)
 
         return np.sum(from_each_process(own, self._spans_processes), axis=0)

@@ -13,7 +13,7 @@ from glmm_jax.engine.program import Traced
 from glmm_jax.engine.tracing import trace
 from glmm_jax.fitting.parameters import Parameters
 
-Prior = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # from rows of θ to values and gradients
+type Prior = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # from rows of θ to values and gradients
 
 
 @dataclass(frozen=True)

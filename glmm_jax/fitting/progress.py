@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+lazy from tqdm import tqdm
+
 from glmm_jax.fitting.objective import Point
 
 _DELAY = 3.0  # seconds
@@ -19,8 +21,6 @@ def track(
     items: Iterable[Any], total: int, description: str, show: bool | None, size: Callable[[Any], int] = lambda _: 1
 ) -> Iterator[Any]:
     """The items, under a bar on which each counts for its `size`. `show` is as in `Progress`."""
-    from tqdm import tqdm
-
     with tqdm(
         total=total, desc=description, leave=False, delay=0 if show else _DELAY, disable=not _wanted(show)
     ) as bar:
@@ -41,14 +41,12 @@ class Progress:
     def __call__(self, point: Point) -> None:
         self._count += 1
         if self._bar is None and self._show and time.monotonic() >= self._due:
-            from tqdm import tqdm
-
             self._bar = tqdm(desc="Fitting", unit=" evaluations", initial=self._count - 1, leave=False)
         if self._bar is not None:
             self._bar.set_postfix_str(f"objective {point.value:.3f}, {point.rule}", refresh=False)
             self._bar.update()
 
-    def __enter__(self) -> "Progress":
+    def __enter__(self) -> Progress:
         return self
 
     def __exit__(self, *_: object) -> None:

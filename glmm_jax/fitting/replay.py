@@ -124,7 +124,7 @@ class Checks:
         for k in points:
             memory = self._memories[k]
             _, rule, effort = memory.searches[0]
-            starts = [start for modes, *_ in memory.searches for start in modes]
+            starts = [*modes for modes, *_ in memory.searches]
             own = np.full(len(starts), k)
             found = lockstep.stack(
                 own, lockstep.points.theta[own], rule, jax.tree.map(lambda *x: np.stack(x), *starts), effort

@@ -19,7 +19,7 @@ class Checkpoint(NamedTuple):
     near_maximum: bool  # then `Auto` need not begin by ascending Laplace's approximation, which would lead away
 
     @classmethod
-    def at(cls, parameters: Parameters, theta: np.ndarray, near_maximum: bool) -> "Checkpoint":
+    def at(cls, parameters: Parameters, theta: np.ndarray, near_maximum: bool) -> Checkpoint:
         return cls(theta, _free_names(parameters), near_maximum)
 
 
@@ -31,7 +31,7 @@ class Interrupted(KeyboardInterrupt):
         latest: on the class, the last one raised, for when it was not caught.
     """
 
-    latest: ClassVar["Interrupted | None"] = None
+    latest: ClassVar[Interrupted | None] = None
 
     def __init__(self, params: Any, checkpoint: Checkpoint) -> None:
         super().__init__(params, checkpoint)
@@ -75,7 +75,7 @@ class Trail:
 
         return both
 
-    def __enter__(self) -> "Trail":
+    def __enter__(self) -> Trail:
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:

@@ -49,8 +49,8 @@ class Runner:
         self.with_scores = 0 < len(theta) <= _MAX_SCORED and 0 < shared <= _MAX_SCORED_INTERMEDIATES
         self.workers = usable_cores() if on_cpu() else _FEEDERS * len(own)
         share = -(-self.workers // len(own))
-        by_part = [[job for piece in pieces for job in batches.divide(piece, part, share, snug)] for part in own]
-        jobs = [job for turn in zip(*by_part, strict=True) for job in turn]  # so that every device has work at once
+        by_part = [[*batches.divide(piece, part, share, snug) for piece in pieces] for part in own]
+        jobs = [*turn for turn in zip(*by_part, strict=True)]  # so that every device has work at once
         if on_cpu() and not data.crossed:
             self.workers *= _PER_CORE
         self._pool = ThreadPoolExecutor(self.workers)

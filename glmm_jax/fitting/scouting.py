@@ -11,7 +11,7 @@ from glmm_jax.fitting.information import first_metric
 from glmm_jax.fitting.objective import Objective, Point
 
 # From θ at a maximum, its covariance, and the points of the rule.
-OtherStarts = Callable[[np.ndarray, np.ndarray, int], list[np.ndarray]]
+type OtherStarts = Callable[[np.ndarray, np.ndarray, int], list[np.ndarray]]
 
 SCOUTING_TOLERANCE, _STEPS = 1e-4, 40
 _NODES = 7

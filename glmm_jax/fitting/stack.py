@@ -37,13 +37,13 @@ class Points(NamedTuple):
     score_products: np.ndarray
     subjects: Outcome  # responses, then subjects or levels in the order of the labels
 
-    def take(self, which: Any) -> "Points":
+    def take(self, which: Any) -> Points:
         return jax.tree.map(lambda x: x[which], self)
 
     def modes(self, which: np.ndarray) -> Any:
         return take(self.subjects.mode, which)
 
-    def put(self, which: Any, other: "Points") -> None:
+    def put(self, which: Any, other: Points) -> None:
         for old, new in zip(jax.tree.leaves(self), jax.tree.leaves(other), strict=True):
             old[which] = new
 

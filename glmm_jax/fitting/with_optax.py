@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
+lazy import optax
 
 from glmm_jax.engine.marginal import log_marginal
 from glmm_jax.fitting.metrics import Metric
@@ -16,8 +17,6 @@ class OptaxAscent:
     """Stands in for `ascend`. The optimiser minimises minus the objective per subject, over unconstrained leaves."""
 
     def __init__(self, optimizer: Any, parameters: Parameters, log_prior: Callable[[Any], Any] | None) -> None:
-        import optax
-
         if not isinstance(optimizer, optax.GradientTransformation):
             raise TypeError(f"optimizer must be an optax optimiser such as optax.adam(0.05), not {optimizer!r}.")
         self._optimizer, self._parameters = optax.with_extra_args_support(optimizer), parameters

@@ -52,7 +52,7 @@ def compress(
     rows, weights, sizes = jax.tree.map(np.asarray, (data.rows, data.weights, data.counts))
     bounds = np.concatenate([[0], np.cumsum(sizes)])
     z, columns = _columns(family, mean, rows)
-    products = products_by_group([column for block in z for column in block.T], z + columns, bounds)
+    products = products_by_group([*block.T for block in z], z + columns, bounds)
     own, totals = _eliminate(products.copy(), _diagonal(products)), _totals(columns, sizes, weights)
     counts = np.add.reduceat(rows["frequency"], bounds[:-1]) if "frequency" in rows else sizes
     present = _diagonal(own) > 0
@@ -99,7 +99,7 @@ def _columns(family: Family, mean: Submodel, rows: dict[str, Any]) -> tuple[list
 
     y = np.log(rows["y"]) if family.name == "lognormal" else rows["y"]
     fitted = replace(mean.basis, columns=given.get("x", ones[:, :0])).times(mean.origin) + given.get("offset", 0.0)
-    z = [block for k, e in enumerate(mean.effects) for block in blocks(f"z{k}", e.basis)]
+    z = [*blocks(f"z{k}", e.basis) for k, e in enumerate(mean.effects)]
     columns = [*blocks("x", mean.basis), (y - fitted)[:, None]]
     for root in (np.sqrt(rows[kind])[:, None] for kind in ("frequency", "precision") if kind in rows):
         z, columns = ([root * block for block in part] for part in (z, columns))

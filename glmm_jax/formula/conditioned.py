@@ -80,11 +80,11 @@ class Conditioned:
         first, modes = self._starts[group], self.modes[group]
         return vector[first : first + modes.size].reshape(*modes.shape, *vector.shape[1:])
 
-    def _sparse(self, values: np.ndarray, places: np.ndarray) -> "scipy.sparse.csr_array":
+    def _sparse(self, values: np.ndarray, places: np.ndarray) -> scipy.sparse.csr_array:
         starts = np.arange(len(values) + 1) * values.shape[1]
         return scipy.sparse.csr_array((values.ravel(), places.ravel(), starts), (len(values), self._size))
 
-    def _loadings(self, rows: Rows, slopes: dict[str, Any]) -> "scipy.sparse.csr_array":
+    def _loadings(self, rows: Rows, slopes: dict[str, Any]) -> scipy.sparse.csr_array:
         """The derivative of Σ slope · predictor in the long vector."""
         values, places = [np.zeros((len(rows), 0))], [np.zeros((len(rows), 0), int)]
         for part in self.linear.parts:
@@ -98,12 +98,12 @@ class Conditioned:
     def _scores(self) -> Iterator[tuple[Any, ...]]:
         """Some observed rows at a time, with `_derivatives` at the modes."""
         linear = self.linear
-        for rows in (chunk for whole in self._observed for chunk in whole.chunks(len(linear.theta), 2**18)):
+        for rows in (*whole.chunks(len(linear.theta), 2**18) for whole in self._observed):
             etas = linear.predictors(rows, self.modes)
             yield rows, *rowwise(_derivatives, linear.family, (etas, rows.columns), linear.shape)
 
     @cached_property
-    def _curvature(self) -> "scipy.sparse.csr_array":
+    def _curvature(self) -> scipy.sparse.csr_array:
         """H = I - Aᵀ (∂g/∂η) A, where the predictors η have the loadings A and the rows have the scores g."""
         curvature = scipy.sparse.eye_array(self._size, format="csr")
         for rows, _, second in self._scores():

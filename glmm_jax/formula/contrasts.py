@@ -17,7 +17,7 @@ class Part(NamedTuple):
     reduced: bool  # a factor without its first level
 
 
-Piece = tuple[Part, ...]
+type Piece = tuple[Part, ...]
 
 
 class Block(NamedTuple):

@@ -1,22 +1,20 @@
 """`FormulaFit.plot_curve`: marginal means along one predictor."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from glmm_jax.formula.grids import as_names, has_two_values, predictor_columns
 from glmm_jax.inference import plots
-
-if TYPE_CHECKING:
-    from glmm_jax.formula.result import FormulaFit
+lazy from glmm_jax.formula.result import FormulaFit
 
 _POINTS = 100
 _MAX_CURVES = 20
 
 
 def plot_curve(
-    fit: "FormulaFit",
+    fit: FormulaFit,
     variable: str,
     by: Any = None,
     *,

@@ -81,13 +81,11 @@ def build_design(
     weight_names = named_weights(columns or {})
     functions = _checked_functions(functions)
     parts = response_parts(response)
-    variables = [variable for parsed in formulas.values() for variable in parsed.variables()]
+    variables = [*parsed.variables() for parsed in formulas.values()]
     check_calls([*parts, *variables], functions)
 
     bounds = open_bounds(response)
-    required = [
-        name for node in [*parts, *variables] if node not in bounds or node in variables for name in node.names()
-    ]
+    required = [*node.names() for node in [*parts, *variables] if node not in bounds or node in variables]
     required += weight_names.values()
     table = read_table(frame, [*response.names(), *required])
     total = len(table.index)
@@ -106,7 +104,7 @@ def build_design(
     evaluator = Evaluator(table, functions)
     outcome = build_response(response, evaluator)
     spellings: dict[frozenset[Node], Term] = {}  # a:b and b:a are one factor, named as first written
-    for bar in (bar for parsed in formulas.values() for bar in parsed.bars):
+    for bar in (*parsed.bars for parsed in formulas.values()):
         spellings.setdefault(frozenset(bar.group), bar.group)
     groups = {term_name(group): _grouping(group, evaluator) for group in spellings.values()}
     if len(groups) < len(spellings):

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -12,16 +12,15 @@ from glmm_jax.formula.component_axes import correlation_axis, correlation_range,
 from glmm_jax.formula.quantities import Quantities, Quantity
 from glmm_jax.inference.axes import WHOLE_LINE, Axis, coordinate_axis, implicit_axis
 from glmm_jax.inference.entries import Entries
-
-if TYPE_CHECKING:
-    from glmm_jax.formula.result import FormulaFit
-    from glmm_jax.inference.result import Fit
+lazy from glmm_jax.formula.result import FormulaFit
+lazy from glmm_jax.formula.unreduced import unreduced_fit
+lazy from glmm_jax.inference.result import Fit
 
 _NEARLY_SINGULAR = 0.02  # in working units, where a typical standard deviation is one
 
 
 class FormulaEntries(Entries):
-    def __init__(self, fit: "FormulaFit") -> None:
+    def __init__(self, fit: FormulaFit) -> None:
         self._quantities, self._parts = fit.quantities, (fit.design, fit.outcome, fit.submodels)
         self._family, self.estimate = fit.family, fit.estimate
         self.names, self.values = [entry.label for entry in fit.quantities.entries], fit.quantities.values
@@ -69,15 +68,13 @@ class FormulaEntries(Entries):
         centre = normal @ theta[place]
         return implicit_axis(place, lambda x: (normal @ x, normal), lambda t: value + size * (t - centre))
 
-    def profiled_in(self, fit: "Fit", k: int) -> "Fit":
+    def profiled_in(self, fit: Fit, k: int) -> Fit:
         """A separated model is fitted at its limit, from which there is no way back to a finite coefficient."""
         reduced = any(submodel.separation is not None for submodel in self._quantities.submodels.values())
         return self._unreduced if reduced and not np.isfinite(self.values[k]) else fit
 
     @cached_property
-    def _unreduced(self) -> "Fit":
-        from glmm_jax.formula.unreduced import unreduced_fit
-
+    def _unreduced(self) -> Fit:
         return unreduced_fit(*self._parts, self.estimate.settings)
 
     def _family_axis(self, entry: Quantity) -> Axis:

@@ -13,8 +13,8 @@ from glmm_jax.formula.frames import CONSTANTS, Table, as_series
 from glmm_jax.formula.functions import ALLOWED, ELEMENTWISE, ON_FACTORS, OPERATORS, STATEFUL, Basis, State, as_list
 from glmm_jax.formula.syntax import Node
 
-Functions = Mapping[str, Callable[..., Any]]
-Variable = np.ndarray | Basis | Factor
+type Functions = Mapping[str, Callable[..., Any]]
+type Variable = np.ndarray | Basis | Factor
 
 _PLACES = {
     "cbind": "as the whole response",
@@ -26,7 +26,7 @@ _PLACES = {
 def check_calls(expressions: Iterable[Node], functions: Functions) -> None:
     """Refuses any function that is neither built in nor the user's, before anything is computed."""
     known = [*functions, *ALLOWED]
-    for node in (node for expression in expressions for node in expression.walk()):
+    for node in (*expression.walk() for expression in expressions):
         if node.kind != "call" or node.value in known:
             continue
         if node.value in _PLACES:
@@ -123,7 +123,7 @@ class Evaluator:
         try:
             with np.errstate(all="ignore"):  # the result is checked instead, so that the error names a row
                 return self._dispatch(node)
-        except (DataError, FormulaError):
+        except DataError, FormulaError:
             raise
         except (ValueError, TypeError, ArithmeticError) as error:
             raise FormulaError(f"Cannot compute {node.text!r}: {str(error).rstrip('.')}.") from error
@@ -147,7 +147,7 @@ class Evaluator:
             left, right = values if isinstance(values[0], Factor) else values[::-1]
             equal = 1.0 * (left.labels() == right.labels()) if isinstance(right, Factor) else self._among(left, right)
             return equal if node.value == "==" else 1.0 - equal
-        first, *rest = map(self._numeric, node.args, values)
+        first, *rest = map(self._numeric, node.args, values, strict=True)
         if node.kind == "prefix":
             return OPERATORS["==" if node.value == "!" else node.value](0.0, first)
         for operator, value in zip(node.value[1:] if node.kind == "sum" else [node.value], rest, strict=True):
@@ -168,7 +168,7 @@ class Evaluator:
         if name in self.functions:
             return self._users_call(node)
         if name == "c":
-            return [item for arg in node.args for item in as_list(_scalar(self._compute(arg)))]
+            return [*as_list(_scalar(self._compute(arg))) for arg in node.args]
         if name == "I":
             return _apply(lambda x: x, node.args, [self._compute(arg) for arg in node.args])
         if name in ELEMENTWISE:

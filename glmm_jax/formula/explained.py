@@ -1,7 +1,7 @@
 """Intraclass correlations and R², as shares of the variance on the link scale (Nakagawa, Johnson and Schielzeth)."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,21 +12,19 @@ from glmm_jax.families import Family
 from glmm_jax.formula.rows import fitted_rows
 from glmm_jax.formula.rowwise import inputs_of, rowwise
 from glmm_jax.formula.submodels import row_weights
-
-if TYPE_CHECKING:
-    from glmm_jax.formula.result import FormulaFit
+lazy from glmm_jax.formula.result import FormulaFit
 
 # The variance of the latent noise whose distribution function is the inverse link.
 _LATENT = {"logit": math.pi**2 / 3, "probit": 1.0, "cloglog": math.pi**2 / 6}
 
 
-def icc(fit: "FormulaFit") -> pd.Series:
+def icc(fit: FormulaFit) -> pd.Series:
     """For each grouping factor, its share of the variance that the fixed effects leave."""
     _, random, residual = _variances(fit)
     return pd.Series(random, dtype=float, name="icc") / (sum(random.values()) + residual)
 
 
-def r_squared(fit: "FormulaFit") -> pd.Series:
+def r_squared(fit: FormulaFit) -> pd.Series:
     """The share of the variance that is due to the fixed effects (marginal), and to all effects (conditional)."""
     fixed, random, residual = _variances(fit)
     explained = fixed + sum(random.values())
@@ -42,7 +40,7 @@ def _on_link_scale(family: Family, row: dict[str, Any], shape: Any) -> Any:
     return jnp.log1p(variance / mean**2) if family.link.name == "log" else variance / slope**2
 
 
-def _variances(fit: "FormulaFit") -> tuple[float, dict[str, float], float]:
+def _variances(fit: FormulaFit) -> tuple[float, dict[str, float], float]:
     """Of the fixed part, of each factor's effects averaged over the rows, and of the response given both."""
     linear, family, rows, weights = fit.linear, fit.family, fitted_rows(fit), row_weights(fit.design)
     if "mean" in rows.sides and np.isinf(rows.sides["mean"]).any():

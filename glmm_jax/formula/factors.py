@@ -34,7 +34,7 @@ class Factor:
     def labels(self) -> np.ndarray:
         return self.levels.to_numpy()[self.codes]
 
-    def reordered(self, order: np.ndarray, ordered: bool = False) -> "Factor":
+    def reordered(self, order: np.ndarray, ordered: bool = False) -> Factor:
         return Factor(np.argsort(order)[self.codes], self.levels[order], ordered)
 
 

@@ -20,11 +20,11 @@ class Table:
     columns: dict[str, pd.Series]
     index: pd.Index
 
-    def take(self, positions: np.ndarray) -> "Table":
+    def take(self, positions: np.ndarray) -> Table:
         columns = {name: pd.Series(column.array.take(positions), copy=False) for name, column in self.columns.items()}
         return Table(columns, self.index[positions])
 
-    def copy(self) -> "Table":
+    def copy(self) -> Table:
         """A table that later changes to the user's frame leave alone."""
         return Table({name: column.copy() for name, column in self.columns.items()}, self.index)
 

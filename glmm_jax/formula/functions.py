@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+lazy from formulaic import transforms  # it takes longer to import than a small model does to fit
 
 from glmm_jax.formula.errors import listing
 from glmm_jax.formula.factors import Factor
 
 MAX_BASIS = 100
 
-Basis = dict[Any, np.ndarray]  # the columns of one variable, under the suffixes of their names
-State = dict[str, Any]  # what a function learnt from the data it first saw
+type Basis = dict[Any, np.ndarray]  # the columns of one variable, under the suffixes of their names
+type State = dict[str, Any]  # what a function learnt from the data it first saw
 
 
 def _logical(operation: Callable[..., Any]) -> Callable[..., Any]:
@@ -64,13 +65,6 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
 }
 
 
-def _transforms() -> Any:
-    """On first use, for formulaic takes longer to import than a small model does to fit."""
-    from formulaic import transforms
-
-    return transforms
-
-
 def _count(value: Any, argument: str) -> int:
     if np.ndim(value) or isinstance(value, str) or value not in range(1, MAX_BASIS + 1):
         raise ValueError(f"{argument} must be a whole number from 1 to {MAX_BASIS}")
@@ -105,39 +99,39 @@ def _sd(x: np.ndarray) -> Any:
 def _scale(state: State, x: np.ndarray, center: Any = True, scale: Any = True) -> np.ndarray:
     if not state and scale is True and center is True and x.min() == x.max():
         raise ValueError("its argument is constant")
-    return np.asarray(_transforms().scale(x, center=center, scale=scale, _state=state))
+    return np.asarray(transforms.scale(x, center=center, scale=scale, _state=state))
 
 
 def _poly(state: State, x: np.ndarray, degree: Any = 1, raw: Any = False) -> Basis:
     degree = _count(degree, "degree")
     if not state and not raw and degree >= (distinct := len(pd.unique(x))):
         raise ValueError(f"the degree must be less than the number of distinct values, which is {distinct}")
-    columns = np.asarray(_transforms().poly(x, degree, raw=bool(raw), _state=state))
+    columns = np.asarray(transforms.poly(x, degree, raw=bool(raw), _state=state))
     return dict(enumerate(columns.T, start=0 if raw else 1))  # formulaic's numbering
 
 
 def _bs(state: State, x: np.ndarray, df: Any = None, knots: Any = None, degree: Any = 3) -> Basis:
     df = None if df is None else _count(df, "df")
     knots, degree = _knots(knots, x, state), _count(degree, "degree")
-    return dict(_transforms().basis_spline(x, df, knots, degree, extrapolation="extend", _state=state))
+    return dict(transforms.basis_spline(x, df, knots, degree, extrapolation="extend", _state=state))
 
 
 def _cr(state: State, x: np.ndarray, df: Any = None, knots: Any = None, constraints: Any = None) -> Basis:
     df, knots = None if df is None else _count(df, "df"), _knots(knots, x, state)
-    return dict(_transforms().natural_cubic_spline(x, df=df, knots=knots, constraints=constraints, _state=state))
+    return dict(transforms.natural_cubic_spline(x, df=df, knots=knots, constraints=constraints, _state=state))
 
 
 def _ns(state: State, x: np.ndarray, df: Any = None, knots: Any = None) -> Basis:
     """The span of R's ns(): natural cubic splines with knots at quantiles, which vanish at the smallest x."""
     if state:
-        return dict(_transforms().natural_cubic_spline(x, _state=state))
+        return dict(transforms.natural_cubic_spline(x, _state=state))
     if (df is None) == (knots is None):
         raise ValueError("give either df or knots")
     inner = _knots(knots, x, state) or np.quantile(x, np.linspace(0, 1, _count(df, "df") + 1)[1:-1]).tolist()
     if np.any(np.diff([x.min(), *inner, x.max()]) == 0):
         raise ValueError("two knots coincide; lower df or give distinct knots")
     vanish = np.eye(1, len(inner) + 2)  # the coefficients are the spline's values at the knots
-    return dict(_transforms().natural_cubic_spline(x, knots=inner, constraints=vanish, _state=state))
+    return dict(transforms.natural_cubic_spline(x, knots=inner, constraints=vanish, _state=state))
 
 
 STATEFUL: dict[str, Callable[..., Any]] = {

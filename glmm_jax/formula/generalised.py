@@ -34,7 +34,7 @@ class Generalised(NamedTuple):
     varying_sigma: VaryingSigma | None = None
 
     @classmethod
-    def of(cls, submodels: dict[str, Submodel], data: GroupedData) -> "Generalised":
+    def of(cls, submodels: dict[str, Submodel], data: GroupedData) -> Generalised:
         mean, dispersion = submodels["mean"], submodels["dispersion"]
         rows, n_rows = jax.tree.map(np.asarray, data.rows), data.n_rows
 

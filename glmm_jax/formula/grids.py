@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,9 +13,7 @@ from glmm_jax.formula.factors import Factor, as_factor, interaction
 from glmm_jax.formula.frames import as_series
 from glmm_jax.formula.rows import Syntax
 from glmm_jax.formula.submodels import row_weights
-
-if TYPE_CHECKING:
-    from glmm_jax.formula.result import FormulaFit
+lazy from glmm_jax.formula.result import FormulaFit
 
 MAX_CELLS = 10**5
 MAX_COMBINATIONS = 10**6
@@ -28,10 +26,10 @@ def as_names(names: Any) -> list[str]:
     return [] if names is None else [names] if isinstance(names, str) else list(names)
 
 
-def predictor_columns(fit: "FormulaFit", groups: Collection[str]) -> dict[str, bool]:
+def predictor_columns(fit: FormulaFit, groups: Collection[str]) -> dict[str, bool]:
     """The data's columns that predictions read, and whether each is used as labels."""
     syntax, table = Syntax(fit), fit.design.table.columns
-    labelled = {name for c in syntax.matrices(groups) for label in c.levels for name in syntax.nodes[label].names()}
+    labelled = {*syntax.nodes[label].names() for c in syntax.matrices(groups) for label in c.levels}
     names = dict.fromkeys(name for node in syntax.needed(groups) for name in node.names() if name in table)
     return {name: name in labelled or table[name].dtype.kind not in "iuf" for name in names}
 
@@ -39,7 +37,7 @@ def predictor_columns(fit: "FormulaFit", groups: Collection[str]) -> dict[str, b
 class Grid:
     """Each cell of `index` is averaged over the same rows of the other variables, which have `weights`."""
 
-    def __init__(self, fit: "FormulaFit", variables: Any, at: Any, weights: str, groups: Collection[str]) -> None:
+    def __init__(self, fit: FormulaFit, variables: Any, at: Any, weights: str, groups: Collection[str]) -> None:
         check_choice("weights", weights, ("equal", "proportional", "rows"))
         if not isinstance(at, Mapping | None):
             raise TypeError('at takes a dict from columns to values, such as {"time": [0, 6]}.')

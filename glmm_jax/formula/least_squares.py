@@ -5,6 +5,7 @@ U minimises RᵀWR + UᵀU, with R = X - ZΛU. A group that stands for c has c i
 each term, ZᵀWR / √c as `(effects, columns of X, levels)`.
 """
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from glmm_jax.formula.submodels import Submodel
 
 _MAX_DENSE = 150  # effects in all; up to here SciPy's sparse matrices cost more than they save
 
-Solution = tuple[np.ndarray, np.ndarray, list[np.ndarray]]
+type Solution = tuple[np.ndarray, np.ndarray, list[np.ndarray]]
 
 
 def _copies(data: GroupedData) -> np.ndarray:
@@ -41,7 +42,7 @@ def solve_by_level(products: Any, factors: list[np.ndarray]) -> Solution:
     xx, zx, zz = products
     (q, _, levels), count = zx.shape, len(factors[0]) if factors else 1
     ends = np.cumsum([0, *(block.shape[1] for block in factors)]).tolist()
-    spans, factor = list(map(slice, ends, ends[1:])), np.zeros((count, q, q))
+    spans, factor = [slice(*pair) for pair in pairwise(ends)], np.zeros((count, q, q))
     for span, block in zip(spans, factors, strict=True):
         factor[:, span, span] = block
 

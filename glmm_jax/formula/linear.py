@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property, reduce
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -10,11 +10,9 @@ from glmm_jax.families import Covariance
 from glmm_jax.fitting.restricted import slopes
 from glmm_jax.formula.model import count_effects, effect_spans
 from glmm_jax.formula.rows import Rows
+lazy from glmm_jax.formula.result import FormulaFit
 
-if TYPE_CHECKING:
-    from glmm_jax.formula.result import FormulaFit
-
-Effects = dict[str, np.ndarray]  # by grouping factor, the standard normal u as `(..., levels, q)`
+type Effects = dict[str, np.ndarray]  # by grouping factor, the standard normal u as `(..., levels, q)`
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +44,7 @@ class Linear:
     diagonal is not negative, so that a seed gives the same draws after either. `signs` turn the engine's u into this u.
     """
 
-    def __init__(self, fit: "FormulaFit") -> None:
+    def __init__(self, fit: FormulaFit) -> None:
         self.theta, self.submodels, self.family = fit.estimate.theta, fit.submodels, fit.family
         self.roles = list(fit.submodels)
         self.places = fit.quantities.places

@@ -30,7 +30,7 @@ from glmm_jax.inference.records import Record
 
 
 def _section(table: str, section: str) -> Any:
-    def read(fits: "FormulaFits") -> pd.DataFrame:
+    def read(fits: FormulaFits) -> pd.DataFrame:
         names = [name for name in fits.parameter_names if name.startswith(f"{section}.")]
         return getattr(fits, table)[names].rename(columns=lambda name: name.removeprefix(f"{section}."))
 
@@ -77,10 +77,10 @@ class FormulaFits(ManyFits):
             return ratio_tests(contrast._records, self._records, self.index)
         if isinstance(contrast, str | list | tuple):
             parts = [contrast] if isinstance(contrast, str) else contrast
-            contrast = [each for part in parts for each in self._coefficients_of(part)]
+            contrast = [*self._coefficients_of(part) for part in parts]
         return super().test(contrast, value)
 
-    def _obstacle(self, small: "FormulaFits") -> str:
+    def _obstacle(self, small: FormulaFits) -> str:
         own, other = (fits._design.predictors["mean"].fixed.matrix for fits in (self, small))
         if not (self.index.equals(small.index) and self._design.index.equals(small._design.index)):
             return "they have different responses or rows"
@@ -139,8 +139,8 @@ def glmm_many(
         raise FormulaError("glmm_many takes a formula with nothing before its '~', such as '~ x + (1 | g)'.")
     columns = {"trials": trials, "frequency": frequency, "precision": precision, "group_weights": group_weights}
     texts = {"formula": formula, "zero_inflation": zero_inflation, "dispersion": dispersion}
-    variables = [x for role, text in texts.items() if text is not None for x in parse_formula(text, role).variables()]
-    names = [*(name for variable in variables for name in variable.names()), *named_weights(columns).values()]
+    variables = [*parse_formula(text, role).variables() for role, text in texts.items() if text is not None]
+    names = [*(*variable.names() for variable in variables), *named_weights(columns).values()]
     table, name = read_table(frame, names, allow_none=True), "response"
     while name in names:
         name += "_"
@@ -152,7 +152,7 @@ def glmm_many(
         return read_design(f"{name} {formula}", shared.assign(**{name: y}), *options)
 
     design, full_family = read(np.zeros(len(shared)))
-    observed = map(partial(_observed, design, full_family, read), source, source.labels)
+    observed = map(partial(_observed, design, full_family, read), source, source.labels, strict=True)
     records = fit_responses(design, observed, len(source), method, bool(reml), max_steps)
     parsed = parse_formula(formula)
     facts: dict[str, Any] = columns | {"family": (full_family.name, full_family.link.name), "reml": reml}
@@ -185,4 +185,4 @@ def _random_terms(design: Design) -> set[Any]:
 
 def _columns(design: Design) -> list[str]:
     predictors = design.predictors.values()
-    return [name for p in predictors for part in (p.fixed, *(term.columns for term in p.random)) for name in part.names]
+    return [*part.names for p in predictors for part in (p.fixed, *(term.columns for term in p.random))]

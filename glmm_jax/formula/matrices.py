@@ -46,9 +46,9 @@ class Columns:
     @property
     def all_names(self) -> list[str]:
         """With the aliased ones."""
-        return [name for block in self.layout for name in block.names]
+        return [*block.names for block in self.layout]
 
-    def without(self, aliased: np.ndarray) -> "Columns":
+    def without(self, aliased: np.ndarray) -> Columns:
         if not aliased.any():
             return self
         return replace(
@@ -61,7 +61,7 @@ class Columns:
 
 
 def build_columns(terms: Sequence[Term], evaluator: Evaluator, limit: int) -> Columns:
-    nodes = dict.fromkeys(node for term in terms for node in term)
+    nodes = dict.fromkeys([*term for term in terms])
     _require_distinct([node.label for node in nodes])
     variables = {node.label: evaluator.variable(node) for node in nodes}
     if "1" in variables:
@@ -76,7 +76,7 @@ def build_columns(terms: Sequence[Term], evaluator: Evaluator, limit: int) -> Co
     _check_size(terms, pieces, variables, rows, limit)
     by_term = [list(blocks(term, new, variables)) for term, new in zip(labels, pieces, strict=True)]
     layout = tuple(itertools.chain(*by_term))
-    names = tuple(name for block in layout for name in block.names)
+    names = tuple([*block.names for block in layout])
     _require_distinct(names)
     owners = [term for term, own in zip(terms, by_term, strict=True) for block in own for _ in block.names]
     matrix = fill_matrix(layout, variables, rows)

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
@@ -18,9 +18,7 @@ from glmm_jax.formula.rows import new_rows
 from glmm_jax.formula.targets import Predictors, Target, predictors
 from glmm_jax.inference import studentized_range
 from glmm_jax.inference.prediction import variance_along
-
-if TYPE_CHECKING:
-    from glmm_jax.formula.result import FormulaFit
+lazy from glmm_jax.formula.result import FormulaFit
 
 MAX_PAIRS = 20_000
 
@@ -39,7 +37,7 @@ class Averaging:
 class _Means:
     """One estimate for each cell of the grid, with its gradient in θ."""
 
-    def __init__(self, fit: "FormulaFit", variables: Any, scale: str, options: Averaging) -> None:
+    def __init__(self, fit: FormulaFit, variables: Any, scale: str, options: Averaging) -> None:
         check_choice("effects", options.effects, ("zero", "marginal"))
         check_choice("average", options.average, ("link", "response"))
         self.target, self._fit = Target(fit, scale), fit
@@ -87,7 +85,7 @@ class _Means:
 
 
 def marginal_means(
-    fit: "FormulaFit",
+    fit: FormulaFit,
     variables: str | list[str],
     *,
     at: Mapping[str, Any] | None = None,
@@ -128,7 +126,7 @@ def marginal_means(
 
 
 def pairwise(
-    fit: "FormulaFit",
+    fit: FormulaFit,
     variable: str | list[str],
     by: str | list[str] | None = None,
     *,

@@ -1,7 +1,5 @@
 """Whether two formula fits have comparable likelihoods, and whether one model is a special case of the other."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 import pandas as pd
 
@@ -10,14 +8,12 @@ from glmm_jax.formula.aliasing import aliased_columns
 from glmm_jax.formula.design import Design, Predictor, RandomTerm
 from glmm_jax.formula.factors import Factor
 from glmm_jax.inference.nesting import Nesting
-
-if TYPE_CHECKING:
-    from glmm_jax.formula.result import FormulaFit
+lazy from glmm_jax.formula.result import FormulaFit
 
 _FIT_BY_ML = "Fit both with reml=False"
 
 
-def obstacle(one: "FormulaFit", other: "FormulaFit") -> str:
+def obstacle(one: FormulaFit, other: FormulaFit) -> str:
     """Why the likelihoods cannot be compared; empty if they can."""
     if one.reml != other.reml:
         return f"one is fitted by REML and one by maximum likelihood. {_FIT_BY_ML}"
@@ -47,13 +43,13 @@ def _measure(family: Family) -> tuple[bool, bool]:
     return family.support.discrete, family.support.mass_at_zero or family.takes_zero_logit
 
 
-def _measures_differ(one: "FormulaFit", other: "FormulaFit") -> bool:
+def _measures_differ(one: FormulaFit, other: FormulaFit) -> bool:
     return one.family.support.discrete != other.family.support.discrete or not (
         one.family.support.discrete or one.outcome.y.all()
     )
 
 
-def _observations(fit: "FormulaFit") -> np.ndarray:
+def _observations(fit: FormulaFit) -> np.ndarray:
     """All that must agree, row by row."""
     ones, outcome = np.ones(len(fit.index)), fit.outcome
     counts = fit.design.weights.get("frequency", ones) * fit.design.weights.get("group_weights", ones)
@@ -62,7 +58,7 @@ def _observations(fit: "FormulaFit") -> np.ndarray:
     return np.column_stack([y, counts])
 
 
-def _matching_rows(one: "FormulaFit", other: "FormulaFit") -> np.ndarray | None:
+def _matching_rows(one: FormulaFit, other: FormulaFit) -> np.ndarray | None:
     """For each row of `one`, its place in `other`: by label, or by content where the frame was reordered."""
     first, second = _observations(one), _observations(other)
     if first.shape != second.shape:
@@ -95,7 +91,7 @@ def lies_within(inner: np.ndarray, outer: np.ndarray) -> bool:
     return not inner.shape[1] or bool(aliased_columns(np.column_stack([outer, inner]))[outer.shape[1] :].all())
 
 
-def nesting(small: "FormulaFit", large: "FormulaFit") -> Nesting:
+def nesting(small: FormulaFit, large: FormulaFit) -> Nesting:
     order = _matching_rows(small, large)
     assert order is not None
     nested, boundaries = _families(small.family, large.family)

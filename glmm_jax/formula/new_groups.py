@@ -1,6 +1,6 @@
 """The effects of groups from observations that the fit has not seen, with the parameters held at their estimates."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,16 +17,14 @@ from glmm_jax.formula.errors import DataError, listing
 from glmm_jax.formula.linear import Effects, Linear
 from glmm_jax.formula.rows import Rows, fitted_rows, new_rows
 from glmm_jax.formula.rowwise import log_density
-
-if TYPE_CHECKING:
-    from glmm_jax.formula.result import FormulaFit
+lazy from glmm_jax.formula.result import FormulaFit
 
 
-def condition_on(fit: "FormulaFit", frame: Any) -> Conditioned:
+def condition_on(fit: FormulaFit, frame: Any) -> Conditioned:
     return _condition(fit, frame)[0]
 
 
-def effects_for(fit: "FormulaFit", frame: Any) -> dict[str, pd.DataFrame]:
+def effects_for(fit: FormulaFit, frame: Any) -> dict[str, pd.DataFrame]:
     """The conditional modes and standard deviations of the groups in `frame`, from its rows alone, without refitting.
 
     For each grouping factor there is a frame with the columns `["estimate"]` and `["sd"]`. With several factors, the
@@ -39,7 +37,7 @@ def effects_for(fit: "FormulaFit", frame: Any) -> dict[str, pd.DataFrame]:
     }
 
 
-def _condition(fit: "FormulaFit", frame: Any) -> tuple[Conditioned, dict[str, np.ndarray]]:
+def _condition(fit: FormulaFit, frame: Any) -> tuple[Conditioned, dict[str, np.ndarray]]:
     """Also the codes of the groups whose effects come from `frame`: all of them, or with several factors the new."""
     groups, fitted = list(fit.design.groups), fitted_rows(fit)
     if not groups:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -21,15 +21,13 @@ from glmm_jax.inference.intervals import normal_quantile
 from glmm_jax.inference.notes import FitWarning
 from glmm_jax.inference.prediction import EFFECTS, variance_along
 from glmm_jax.inference.responses import generator
-
-if TYPE_CHECKING:
-    from glmm_jax.formula.result import FormulaFit
+lazy from glmm_jax.formula.result import FormulaFit
 
 _DRAWS = 4096  # behind each row's prediction interval
 _ROWS_AT_ONCE = 64
 
 
-def _kinds_of(fit: "FormulaFit", effects: Any) -> dict[str, str]:
+def _kinds_of(fit: FormulaFit, effects: Any) -> dict[str, str]:
     """How each grouping factor's effects are treated."""
     groups = list(fit.design.groups)
     if not isinstance(effects, Mapping):
@@ -54,7 +52,7 @@ def warn_if_open(undetermined: np.ndarray, index: pd.Index, stacklevel: int) -> 
 
 
 def predict(
-    fit: "FormulaFit",
+    fit: FormulaFit,
     frame: Any = None,
     effects: str | Mapping[str, str] = "conditional",
     *,
@@ -114,7 +112,7 @@ def predict(
     return _table(fit, rows.spread(found), rows.index, scale)
 
 
-def _table(fit: "FormulaFit", found: np.ndarray, index: pd.Index, scale: str) -> pd.Series | pd.DataFrame:
+def _table(fit: FormulaFit, found: np.ndarray, index: pd.Index, scale: str) -> pd.Series | pd.DataFrame:
     names, flat = ["estimate", "se", "lower", "upper"], found.reshape(len(found), -1)
     if scale == "probability":
         levels = fit.outcome.levels
@@ -122,14 +120,14 @@ def _table(fit: "FormulaFit", found: np.ndarray, index: pd.Index, scale: str) ->
     return pd.Series(flat[:, 0], index, name=names[0]) if found.shape[1] == 1 else pd.DataFrame(flat, index, names)
 
 
-def _is_normal(fit: "FormulaFit") -> bool:
+def _is_normal(fit: FormulaFit) -> bool:
     return is_linear(fit.family, fit.submodels) and fit.family.name == "gaussian"
 
 
 class _Errors:
     """The error of a prediction has two parts: that of θ, which also moves the modes, and that of u at fixed θ."""
 
-    def __init__(self, fit: "FormulaFit", known: Conditioned, rows: Rows, at: Predictors) -> None:
+    def __init__(self, fit: FormulaFit, known: Conditioned, rows: Rows, at: Predictors) -> None:
         self._fit, self._known, self._rows, self._at = fit, known, rows, at
 
     def _variance(self, gradient: np.ndarray, slopes: dict[str, np.ndarray]) -> np.ndarray:

@@ -66,9 +66,9 @@ class Quantities:
         family += self._shapes(coefficients["mean"].pop(0) if outcome.family.absorbs_intercept else None)
         if outcome.family.absorbs_intercept:
             _mark_separated(family + coefficients["mean"], self._ordinal_separation(design))
-        self.entries = [entry for entries in coefficients.values() for entry in entries]
-        self.entries += [entry for component in self.components for entry in self._deviations(component)]
-        self.entries += [entry for component in self.components for entry in self._correlations(component)]
+        self.entries = [*entries for entries in coefficients.values()]
+        self.entries += [*self._deviations(component) for component in self.components]
+        self.entries += [*self._correlations(component) for component in self.components]
         self.entries += family
         self._mark_flat()
         self.values = np.array([entry.value for entry in self.entries])
@@ -180,7 +180,7 @@ class Quantities:
     def _mark_flat(self) -> None:
         """A flat entry of θ stands for a direction, its column of the covariance. Mark what moves along it."""
         # At a zero scale, angles and rotations are free but change nothing.
-        harmless = {j for component in self.components if component.singular for j in component.coordinates}
+        harmless = {*component.coordinates for component in self.components if component.singular}
         for j, flatness in self._estimate.flat.items():
             if j in harmless or self._estimate.covariance is None:
                 continue

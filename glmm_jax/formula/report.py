@@ -1,7 +1,6 @@
 """The summary of a fitted formula, and its notes."""
 
 import math
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,9 +12,7 @@ from glmm_jax.formula.quantities import Quantity, State
 from glmm_jax.inference import notes
 from glmm_jax.inference.intervals import normal_quantile
 from glmm_jax.inference.summary import Summary, Table, describe_method, number
-
-if TYPE_CHECKING:
-    from glmm_jax.formula.result import FormulaFit
+lazy from glmm_jax.formula.result import FormulaFit
 
 
 def _names(entries: list[Quantity]) -> list[str]:
@@ -23,14 +20,14 @@ def _names(entries: list[Quantity]) -> list[str]:
     return [prefixes.get(entry.section, f"{entry.section}: ") + entry.name for entry in entries]
 
 
-def _no_inflation(fit: "FormulaFit") -> list[Quantity]:
+def _no_inflation(fit: FormulaFit) -> list[Quantity]:
     """A constant probability of extra zeros that is estimated at zero."""
     entries = [entry for entry in fit.quantities.entries if entry.section == "zero_inflation"]
     vanished = [entry.name for entry in entries if entry.state is not State.REGULAR and entry.value < -10]
     return entries if len(entries) == 1 and vanished == ["Intercept"] else []
 
 
-def answers(fit: "FormulaFit") -> list[str]:
+def answers(fit: FormulaFit) -> list[str]:
     """Boundaries that are proper estimates, and so deserve no warning."""
     found = []
     for component in fit.quantities.components:
@@ -60,7 +57,7 @@ def answers(fit: "FormulaFit") -> list[str]:
     return found
 
 
-def problems(fit: "FormulaFit") -> list[str]:
+def problems(fit: FormulaFit) -> list[str]:
     def names(state: State) -> list[str]:
         explained = [entry.label for entry in _no_inflation(fit)]
         return _names([entry for entry in fit.quantities.having(state) if entry.label not in explained])
@@ -81,7 +78,7 @@ def problems(fit: "FormulaFit") -> list[str]:
     return found + notes.on_estimate(fit.estimate, fit.data) + _likely_causes(fit)
 
 
-def _likely_causes(fit: "FormulaFit") -> list[str]:
+def _likely_causes(fit: FormulaFit) -> list[str]:
     if fit.converged or not fit.quantities.components:
         return []
     if np.isfinite(fit.family.domain).any():
@@ -108,7 +105,7 @@ def groups_at_ends(design: Design, outcome: Outcome) -> bool:
     return True
 
 
-def summarise(fit: "FormulaFit") -> Summary:
+def summarise(fit: FormulaFit) -> Summary:
     tables = [_random_table(fit)] if fit.quantities.components else []
     zeros = "Hurdle" if fit.family.name.startswith("hurdle") else "Zero inflation"
     for section, title in {
@@ -127,7 +124,7 @@ def summarise(fit: "FormulaFit") -> Summary:
     return Summary(_heading(fit), tables, fit.notes)
 
 
-def _heading(fit: "FormulaFit") -> list[str]:
+def _heading(fit: FormulaFit) -> list[str]:
     design, levels = fit.design, fit.outcome.levels
     kind = "Mixed model" if design.groups else "Model without random effects"
     lines = [f"{kind} fitted by {'REML' if fit.reml else 'maximum likelihood'}", f"Formula: {fit.formula}"]
@@ -147,7 +144,7 @@ def _heading(fit: "FormulaFit") -> list[str]:
     ]
 
 
-def _random_table(fit: "FormulaFit") -> Table:
+def _random_table(fit: FormulaFit) -> Table:
     rows = [["Random effects", "Variance", "Std. dev.", "Correlation"]]
     for component in fit.quantities.components:
         structure = component.effects.structure.name

@@ -30,6 +30,8 @@ from glmm_jax.inference.responses import simulate
 from glmm_jax.inference.result import Fit
 from glmm_jax.inference.subjects import single_rows
 from glmm_jax.inference.summary import Summary
+lazy from glmm_jax.formula.replicates import replicates
+lazy from glmm_jax.formula.saved_formula import formula_record
 
 
 class FormulaFit(Fit):
@@ -185,8 +187,6 @@ class FormulaFit(Fit):
         return simulate(FormulaResponses(self, rows.take(~undetermined)), n, seed, effects, progress)
 
     def _replicates(self, n: int, rng: np.random.Generator) -> Iterator[Any]:
-        from glmm_jax.formula.replicates import replicates
-
         return replicates(self, n, rng)
 
     predict = prediction.predict  # type: ignore[assignment]
@@ -215,8 +215,6 @@ class FormulaFit(Fit):
         return term_tests.anova(self, sandwich)
 
     def _record(self) -> dict[str, Any]:
-        from glmm_jax.formula.saved_formula import formula_record
-
         return {"formula": formula_record(self)}
 
     def _reference(self, used: np.ndarray, sandwich: bool) -> tuple[np.ndarray, Callable[[np.ndarray], float] | None]:

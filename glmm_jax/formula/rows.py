@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -20,9 +20,7 @@ from glmm_jax.formula.separation import Separation
 from glmm_jax.formula.syntax import Node
 from glmm_jax.formula.terms import Term, parse_formula, term_name
 from glmm_jax.formula.weights import read_weights
-
-if TYPE_CHECKING:
-    from glmm_jax.formula.result import FormulaFit
+lazy from glmm_jax.formula.result import FormulaFit
 
 _ROUNDING = 1e-6  # of the size of the numbers that cancel
 _CELLS = 2**24
@@ -45,17 +43,17 @@ class Rows:
     def __len__(self) -> int:
         return len(self.positions)
 
-    def take(self, places: Any) -> "Rows":
+    def take(self, places: Any) -> Rows:
         names = ("fixed", "offsets", "sides", "random", "codes", "columns")
         parts: Any = {name: {key: x[places] for key, x in getattr(self, name).items()} for name in names}
         return replace(self, positions=self.positions[places], **parts)
 
-    def chunks(self, width: int, most: int) -> Iterator["Rows"]:
+    def chunks(self, width: int, most: int) -> Iterator[Rows]:
         """Runs of at most `most` rows, and fewer where `width` numbers for each would take much memory."""
         step = min(most, max(_CELLS // max(width, 1), 1))
         return (self.take(slice(first, first + step)) for first in range(0, len(self), step))
 
-    def with_labels_of(self, groups: Collection[str]) -> "Rows":
+    def with_labels_of(self, groups: Collection[str]) -> Rows:
         return replace(self, codes={k: self.codes[k] for k in groups}, levels={k: self.levels[k] for k in groups})
 
     def undetermined(self) -> np.ndarray:
@@ -72,7 +70,7 @@ class Rows:
         return full
 
 
-def fitted_rows(fit: "FormulaFit") -> Rows:
+def fitted_rows(fit: FormulaFit) -> Rows:
     design, outcome = fit.design, fit.outcome
     fixed = {role: predictor.fixed.matrix for role, predictor in design.predictors.items()}
     columns = {kind: design.weights[kind] for kind in ("precision", "frequency") if kind in design.weights}
@@ -90,7 +88,7 @@ def fitted_rows(fit: "FormulaFit") -> Rows:
 
 
 def new_rows(
-    fit: "FormulaFit",
+    fit: FormulaFit,
     frame: Any,
     *,
     terms: Collection[str],
@@ -110,8 +108,8 @@ def new_rows(
     observed = "y" in columns or ("trials" in columns and design.response.kind == "cbind")
     bounds = open_bounds(syntax.response) if observed else []
     nodes += [part for part in (syntax.response.args if bounds else [syntax.response]) if observed]
-    required = [name for node in nodes if node not in bounds for name in node.names()] + list(weights.values())
-    table = read_table(frame, [*required, *(name for node in bounds for name in node.names())], allow_none=True)
+    required = [*node.names() for node in nodes if node not in bounds] + list(weights.values())
+    table = read_table(frame, [*required, *(*node.names() for node in bounds)], allow_none=True)
     index, (positions, _) = table.index, complete_rows(table, required, bounds)
     evaluator = _Reader(table if len(positions) == len(index) else table.take(positions), fit)
 
@@ -148,9 +146,9 @@ def new_rows(
 class Syntax:
     """The expressions of a fit's formulas."""
 
-    def __init__(self, fit: "FormulaFit") -> None:
+    def __init__(self, fit: FormulaFit) -> None:
         self._formulas = {role: parse_formula(p.formula, role) for role, p in fit.design.predictors.items()}
-        bars = [bar for formula in self._formulas.values() for bar in formula.bars]
+        bars = [*formula.bars for formula in self._formulas.values()]
         self.nodes = {node.label: node for formula in self._formulas.values() for node in formula.variables()}
         self.offsets = {role: formula.offsets for role, formula in self._formulas.items()}
         self.groups = {term_name(bar.group): bar.group for bar in bars}
@@ -167,13 +165,13 @@ class Syntax:
     def needed(self, terms: Collection[str]) -> list[Node]:
         """The expressions behind those columns and the offsets."""
         nodes = [self.nodes[label] for columns in self.matrices(terms) for label in columns.variables]
-        return nodes + [node for offsets in self.offsets.values() for node in offsets]
+        return nodes + [*offsets for offsets in self.offsets.values()]
 
 
 class _Reader(Evaluator):
     """Computes expressions with what the fit learnt: its transformations, and its factors' levels in their order."""
 
-    def __init__(self, table: Table, fit: "FormulaFit") -> None:
+    def __init__(self, table: Table, fit: FormulaFit) -> None:
         super().__init__(table, fit.design.functions, fit.design.states)
 
     def _call(self, node: Node) -> Any:
@@ -216,7 +214,7 @@ def _group_codes(levels: pd.Index, group: Term, evaluator: Evaluator) -> Factor:
     return Factor(places[factor.codes], levels)
 
 
-def _response(fit: "FormulaFit", node: Node, reader: _Reader, weights: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+def _response(fit: FormulaFit, node: Node, reader: _Reader, weights: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     if fit.outcome.levels is not None:
         return {"y": reader.coded(node, fit.outcome.levels).codes.astype(float)}
     design = replace(fit.design, response=build_response(node, reader), weights=weights, index=reader.table.index)

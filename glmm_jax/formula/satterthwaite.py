@@ -5,20 +5,16 @@ in the variance parameters φ. The log likelihood is quadratic in β, so differe
 w = (XᵀV⁻¹X)⁻¹ a, ∂v/∂φ = g(β + w) + g(β - w) - 2 g(β). That holds for any random terms, and REML's term cancels.
 """
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from glmm_jax.inference.likelihood import reopened
-
-if TYPE_CHECKING:
-    from glmm_jax.formula.result import FormulaFit
+lazy from glmm_jax.formula.result import FormulaFit
 
 
 class Satterthwaite:
     """`covariance` is (XᵀV⁻¹X)⁻¹ over `fit.coef`, which takes the variance parameters as known."""
 
-    def __init__(self, fit: "FormulaFit") -> None:
+    def __init__(self, fit: FormulaFit) -> None:
         self._parts, mean = fit.for_totals, fit.submodels["mean"]
         self._transform, self._of_theta = mean.unit * mean.basis.transform, fit.entries.theta_covariance
         place = fit.quantities.places["mean"]

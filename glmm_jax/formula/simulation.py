@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,9 +20,7 @@ from glmm_jax.formula.submodels import row_weights
 from glmm_jax.inference.responses import Responses
 from glmm_jax.inference.sampler import random_key
 from glmm_jax.inference.user_rows import as_key
-
-if TYPE_CHECKING:
-    from glmm_jax.formula.result import FormulaFit
+lazy from glmm_jax.formula.result import FormulaFit
 
 _BLOCK = 2**16  # responses at once
 _REDRAWS = 1000
@@ -72,7 +70,7 @@ def weights_of(rows: Rows) -> dict[str, np.ndarray]:
     return {name: rows.columns[name] for name in ("trials", "precision") if name in rows.columns}
 
 
-def level_values(fit: "FormulaFit") -> np.ndarray:
+def level_values(fit: FormulaFit) -> np.ndarray:
     """The numbers that stand for an ordinal response's levels: their own, or 1, 2, ... for labels."""
     levels = fit.outcome.levels
     assert levels is not None
@@ -82,7 +80,7 @@ def level_values(fit: "FormulaFit") -> np.ndarray:
 class FormulaResponses(Responses):
     """Responses are in the family's coding: successes for a binomial, and level numbers for an ordinal response."""
 
-    def __init__(self, fit: "FormulaFit", rows: Rows) -> None:
+    def __init__(self, fit: FormulaFit, rows: Rows) -> None:
         self._fit, self._linear, self._rows, self.index = fit, fit.linear, rows, rows.index
         weights = row_weights(fit.design)
         self.counts = np.ones(len(fit.index)) if weights is None else weights

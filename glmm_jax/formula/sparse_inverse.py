@@ -21,7 +21,7 @@ class Inverse:
     H⁻¹ = [R; 0] [R; 0]ᵀ + [-E; I] S⁻¹ [-E; I]ᵀ.
     """
 
-    def __init__(self, matrix: "scipy.sparse.csr_array", shapes: Sequence[tuple[int, int]]) -> None:
+    def __init__(self, matrix: scipy.sparse.csr_array, shapes: Sequence[tuple[int, int]]) -> None:
         (levels, q), *others = shapes
         self._size = size = levels * q
         first = (matrix[:size, :size] if others else matrix).tocoo()
@@ -52,7 +52,7 @@ class Inverse:
     def _join(self, first: np.ndarray, rest: np.ndarray) -> np.ndarray:
         return np.concatenate([first - self._coupling @ rest, rest])
 
-    def variances(self, rows: "scipy.sparse.csr_array") -> np.ndarray:
+    def variances(self, rows: scipy.sparse.csr_array) -> np.ndarray:
         """aᵀ H⁻¹ a for each row a."""
         if self._rest is not None:
             first, rest = rows[:, : self._size], rows[:, self._size :]
@@ -62,7 +62,7 @@ class Inverse:
 
 
 def solve_once(
-    matrix: "scipy.sparse.csr_array", shapes: Sequence[tuple[int, int]], depth: int, right: np.ndarray
+    matrix: scipy.sparse.csr_array, shapes: Sequence[tuple[int, int]], depth: int, right: np.ndarray
 ) -> np.ndarray:
     """H⁻¹ `right`, for a few columns. Factors from `depth` on are crossed, and make a dense block.
 

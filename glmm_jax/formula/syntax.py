@@ -50,7 +50,7 @@ class Node:
     kind: str
     text: str
     value: Any = field(compare=False)
-    args: tuple["Node", ...] = field(default=(), compare=False, repr=False)
+    args: tuple[Node, ...] = field(default=(), compare=False, repr=False)
     depth: int = field(default=0, compare=False, repr=False)
 
     @property
@@ -64,7 +64,7 @@ class Node:
     def is_infix(self, *operators: str) -> bool:
         return self.kind == "infix" and self.value in operators
 
-    def walk(self) -> Iterator["Node"]:
+    def walk(self) -> Iterator[Node]:
         yield self
         for arg in self.args:
             yield from arg.walk()

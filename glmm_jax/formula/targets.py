@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -13,11 +13,9 @@ from glmm_jax.formula.rows import Rows
 from glmm_jax.formula.rowwise import rowwise
 from glmm_jax.formula.simulation import level_values
 from glmm_jax.inference.intervals import limits_within
+lazy from glmm_jax.formula.result import FormulaFit
 
-if TYPE_CHECKING:
-    from glmm_jax.formula.result import FormulaFit
-
-Arrays = dict[str, np.ndarray]
+type Arrays = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -61,7 +59,7 @@ class Values:
 class Target:
     """A `scale` of prediction, for one fit."""
 
-    def __init__(self, fit: "FormulaFit", scale: str, size: int | None = None) -> None:
+    def __init__(self, fit: FormulaFit, scale: str, size: int | None = None) -> None:
         self.linear, self.family, self.scale, self._size = fit.linear, fit.family, scale, size
         ordinal = fit.family.absorbs_intercept
         check_choice("scale", scale, ("response", "link", *fit.linear.roles[1:], *["probability"] * ordinal))

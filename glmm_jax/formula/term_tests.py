@@ -1,7 +1,6 @@
 """Tests of a formula's coefficients, one at a time and term by term."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -11,12 +10,10 @@ from glmm_jax.engine.arguments import check_level
 from glmm_jax.formula.matrices import Columns
 from glmm_jax.inference.hypotheses import COLUMNS, linear_test
 from glmm_jax.inference.intervals import table
-
-if TYPE_CHECKING:
-    from glmm_jax.formula.result import FormulaFit
+lazy from glmm_jax.formula.result import FormulaFit
 
 
-def coef_table(fit: "FormulaFit", level: float, sandwich: bool) -> pd.DataFrame:
+def coef_table(fit: FormulaFit, level: float, sandwich: bool) -> pd.DataFrame:
     check_level(level)
     values = fit.coef.to_numpy()
     covariance, denominator = fit._reference(np.arange(len(values)), sandwich)
@@ -29,7 +26,7 @@ def coef_table(fit: "FormulaFit", level: float, sandwich: bool) -> pd.DataFrame:
     return table(columns, fit.coef.index)
 
 
-def anova(fit: "FormulaFit", sandwich: bool) -> pd.DataFrame:
+def anova(fit: FormulaFit, sandwich: bool) -> pd.DataFrame:
     """Type II: each term is tested beside all others but those that contain it, so no choice of contrasts matters."""
     rows, places = {}, {name: k for k, name in enumerate(fit.entries.names)}
     for role, predictor in fit.design.predictors.items():

@@ -10,7 +10,7 @@ COVARIANCES = ("us", "diag", "cs", "ar1")
 MAX_TERMS = 2_000
 MAX_ORDER = 8
 
-Term = tuple[Node, ...]  # a product of variables; the empty product is the intercept
+type Term = tuple[Node, ...]  # a product of variables; the empty product is the intercept
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Formula:
     def variables(self) -> list[Node]:
         """Every expression on the right of the tilde."""
         products = [*self.terms, self.offsets, *(term for bar in self.bars for term in (*bar.terms, bar.group))]
-        return list(dict.fromkeys(variable for product in products for variable in product))
+        return list(dict.fromkeys([*product for product in products]))
 
 
 def term_name(term: Term) -> str:
@@ -145,7 +145,7 @@ def _cross(left: list[Term], right: list[Term]) -> list[Term]:
 
 
 def _joined(terms: list[Term]) -> Term:
-    return tuple(dict.fromkeys(variable for term in terms for variable in term))
+    return tuple(dict.fromkeys([*term for term in terms]))
 
 
 def _expand(node: Node) -> list[Term]:

@@ -89,7 +89,7 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
     members, name = read_members(path), repr(str(path))
     try:
         head = json.loads(members[DOCUMENT])
-    except (KeyError, ValueError, RecursionError):
+    except KeyError, ValueError, RecursionError:
         head = None
     if not (isinstance(head, dict) and head.get("format") == FORMAT and type(head.get("version")) is int):
         raise LoadError(f"{name} is not a saved fit, or has been edited.")

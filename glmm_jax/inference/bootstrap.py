@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,9 +17,7 @@ from glmm_jax.inference.many import fit_columns
 from glmm_jax.inference.notes import FitWarning
 from glmm_jax.inference.records import Record, by_parameter, tally
 from glmm_jax.inference.responses import generator
-
-if TYPE_CHECKING:
-    from glmm_jax.inference.result import Fit
+lazy from glmm_jax.inference.result import Fit
 
 MAX_REPLICATES = 10**6
 
@@ -33,7 +31,7 @@ class Bootstrap:
         n_failed: how many replicates could not be fitted or did not converge. They count in no interval.
     """
 
-    def __init__(self, fit: "Fit", records: list[Record]) -> None:
+    def __init__(self, fit: Fit, records: list[Record]) -> None:
         index, self._entries = pd.RangeIndex(len(records), name="replicate"), fit.entries
         counted = [record if record.converged else Record(record.status, record.notes) for record in records]
         self.replicates = by_parameter(counted, "values", self._entries.names, index)
@@ -71,7 +69,7 @@ def _spread(ordered: np.ndarray, level: float) -> list[float]:
     return [ordered.std(ddof=1) if np.isfinite(ordered).all() else np.inf, *limits]
 
 
-def bootstrap(fit: "Fit", n: int, seed: Any, progress: bool | None) -> Bootstrap:
+def bootstrap(fit: Fit, n: int, seed: Any, progress: bool | None) -> Bootstrap:
     check_count("n", n)
     if n > MAX_REPLICATES:
         raise ValueError(f"n={n:,} is more than the limit of {MAX_REPLICATES:,} replicates.")
@@ -97,7 +95,7 @@ def bootstrap(fit: "Fit", n: int, seed: Any, progress: bool | None) -> Bootstrap
     return result
 
 
-def sampled_replicates(fit: "Fit", n: int, rng: np.random.Generator) -> Iterator[Record]:
+def sampled_replicates(fit: Fit, n: int, rng: np.random.Generator) -> Iterator[Record]:
     """Of a hand-written model. Each starts at the estimates, unless those lie on a plateau that it could not leave."""
     blocks, estimate = fit.responses.draw(n, rng), fit.estimate
     assert fit.sampler is not None

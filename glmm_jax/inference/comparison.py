@@ -4,10 +4,10 @@ import itertools
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 import scipy
+lazy import pandas as pd
 
 from glmm_jax.engine.rules import Laplace, Rule
 from glmm_jax.inference.intervals import table
@@ -15,13 +15,10 @@ from glmm_jax.inference.likelihood import highest, reopened
 from glmm_jax.inference.notes import FitWarning
 from glmm_jax.inference.result import Fit
 
-if TYPE_CHECKING:
-    import pandas as pd
-
 
 def compare(
     *fits: Fit, names: Sequence[str] | None = None, nested: bool | None = None, boundary: bool | None = None
-) -> "pd.DataFrame":
+) -> pd.DataFrame:
     """Information criteria of fits to the same rows, and a likelihood ratio test of each against the one before it.
 
     Rows are in order of size. Where the smaller model has a variance at zero, or is a family's limit, the statistic

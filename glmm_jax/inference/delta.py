@@ -1,18 +1,15 @@
 """The delta method, for any function of a fit's parameters."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
+lazy import pandas as pd
 
 from glmm_jax.inference.entries import Entries
 from glmm_jax.inference.intervals import covariance_of, normal_quantile, table
-
-if TYPE_CHECKING:
-    import pandas as pd
-
-    from glmm_jax.inference.result import Fit
+lazy from glmm_jax.inference.result import Fit
 
 _STEP = 1e-4  # standard errors
 
@@ -58,16 +55,16 @@ def _inside(entries: Entries) -> np.ndarray:
 def _flattened(result: Any) -> np.ndarray:
     try:
         return np.concatenate([np.ravel(np.asarray(leaf, float)) for _, leaf in _leaves(result, "")])
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise TypeError(f"function must return a number, an array or a dict of them, not {result!r}.") from None
 
 
 def _leaves(result: Any, stem: str) -> list[tuple[str, Any]]:
     """In the order written, which JAX's trees do not keep for a dict."""
     if hasattr(result, "items"):
-        return [leaf for key, part in result.items() for leaf in _leaves(part, f"{stem}.{key}" if stem else str(key))]
+        return [*_leaves(part, f"{stem}.{key}" if stem else str(key)) for key, part in result.items()]
     if isinstance(result, list | tuple):
-        return [leaf for k, part in enumerate(result) for leaf in _leaves(part, f"{stem or 'value'}[{k}]")]
+        return [*_leaves(part, f"{stem or 'value'}[{k}]") for k, part in enumerate(result)]
     if result is None:
         raise TypeError
     return [(stem or "value", result)]
@@ -79,7 +76,7 @@ def _names_in(result: Any) -> list[str]:
     return [stem + (str(list(index)) if index else "") for stem, leaf in leaves for index in np.ndindex(np.shape(leaf))]
 
 
-def derive(fit: "Fit", function: Callable[[Any], Any], level: float, sandwich: bool) -> "pd.DataFrame":
+def derive(fit: Fit, function: Callable[[Any], Any], level: float, sandwich: bool) -> pd.DataFrame:
     reach = normal_quantile(level)
     names, values, covariance = delta_method(fit.entries, function, covariance_of(fit, sandwich))
     errors = np.sqrt(np.diag(covariance))

@@ -1,29 +1,26 @@
 """Residuals, and checks that compare a statistic of the data with its values in simulated data."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import scipy
+lazy import pandas as pd
 
 from glmm_jax.engine.arguments import check_choice, check_count
 from glmm_jax.fitting.progress import track
 from glmm_jax.inference.responses import Responses, generator
-
-if TYPE_CHECKING:
-    import pandas as pd
-
-    from glmm_jax.inference.result import Fit
+lazy from glmm_jax.inference.result import Fit
 
 _EFFECT_DRAWS = 20
 _SCALING_DRAWS = 200  # rough moments will do, for the data and the simulations are scaled alike
 _LEAST_SHARE = 0.25  # of a statistic's variance: so few draws cannot establish a smaller one
 _EDGE = 2.0**-53  # the least distance from 1 that a probability can have
 
-Terms = Callable[[np.ndarray], np.ndarray]
+type Terms = Callable[[np.ndarray], np.ndarray]
 
 
-def residuals(fit: "Fit", kind: str = "quantile", *, effects: str | None = None, seed: Any = 0) -> "pd.Series":
+def residuals(fit: Fit, kind: str = "quantile", *, effects: str | None = None, seed: Any = 0) -> pd.Series:
     """A residual for each row.
 
     Args:
@@ -32,8 +29,6 @@ def residuals(fit: "Fit", kind: str = "quantile", *, effects: str | None = None,
         effects: one "sampled" draw given the data, the default for the first two kinds; the "conditional" modes, the
             default for the others; or "zero".
     """
-    import pandas as pd
-
     check_choice("kind", kind, ("quantile", "normal", "pearson", "response"))
     check_choice("effects", effects, (None, "sampled", "conditional", "zero"))
     responses, by_rank, rng = fit.responses, kind in ("quantile", "normal"), generator(seed)
@@ -58,7 +53,7 @@ def _inverse_sd(variance: np.ndarray) -> np.ndarray:
     return np.where(variance > 0, variance, np.inf) ** -0.5
 
 
-def check_dispersion(fit: "Fit", n: int = 1000, seed: Any = 0, *, progress: bool | None = None) -> "pd.Series":
+def check_dispersion(fit: Fit, n: int = 1000, seed: Any = 0, *, progress: bool | None = None) -> pd.Series:
     """The sum of squared Pearson residuals against `n` simulations: observed, expected, ratio, two-sided p_value."""
     responses = fit.responses
 
@@ -70,7 +65,7 @@ def check_dispersion(fit: "Fit", n: int = 1000, seed: Any = 0, *, progress: bool
     return _check(responses, squared_residuals, 0, n, seed, progress).rename("dispersion")
 
 
-def check_zeros(fit: "Fit", n: int = 1000, seed: Any = 0, *, progress: bool | None = None) -> "pd.Series":
+def check_zeros(fit: Fit, n: int = 1000, seed: Any = 0, *, progress: bool | None = None) -> pd.Series:
     """The number of zeros against those of `n` simulations: observed, expected, ratio and two-sided p_value."""
     return _check(fit.responses, lambda effects, rng: lambda y: 1.0 * (y == 0), 1, n, seed, progress).rename("zeros")
 
@@ -82,13 +77,11 @@ def _check(
     n: int,
     seed: Any,
     progress: bool | None,
-) -> "pd.Series":
+) -> pd.Series:
     """A sum over rows, in the data and in replicates that share each of a few posterior draws of the effects.
 
     `step` is the gap between the sum's possible values, within half of which two values tie.
     """
-    import pandas as pd
-
     check_count("n", n, 2 * _EFFECT_DRAWS)
     if np.isnan(responses.observed).any():
         raise ValueError("Censored responses cannot be compared with simulated ones. Use quantile residuals.")

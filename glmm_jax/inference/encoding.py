@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
+lazy import pandas as pd
 
 from glmm_jax.engine.proposals import Gaussian, Mixture, StudentT
 from glmm_jax.engine.rules import Importance, Laplace, Quadrature, key_words
@@ -45,8 +46,6 @@ def decode_zone(zone: str | float) -> datetime.tzinfo:
 
 
 def encode_label(label: Any) -> Any:
-    import pandas as pd
-
     if isinstance(label, np.datetime64 | np.timedelta64):
         return {"numpy": np.asarray(label)}
     if isinstance(label, np.generic):
@@ -75,8 +74,6 @@ def encode_label(label: Any) -> Any:
 def decode_label(record: Any) -> Any:
     if not isinstance(record, dict):
         return record
-    import pandas as pd
-
     ((tag, content),) = record.items()
     if tag in ("datetime", "timestamp"):
         moment = (pd.Timestamp if tag == "timestamp" else datetime.datetime.fromisoformat)(content[0])

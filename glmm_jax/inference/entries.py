@@ -4,7 +4,7 @@ import difflib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,9 +14,7 @@ from glmm_jax.fitting.records import MAX_DENSE, Estimate
 from glmm_jax.fitting.restricted import slopes
 from glmm_jax.inference.axes import Axis, coordinate_axis, implicit_axis
 from glmm_jax.inference.notes import listing
-
-if TYPE_CHECKING:
-    from glmm_jax.inference.result import Fit
+lazy from glmm_jax.inference.result import Fit
 
 
 class Entries(ABC):
@@ -46,7 +44,7 @@ class Entries(ABC):
     def axis(self, k: int) -> Axis | tuple[float, float]:
         """How to profile entry k; or its limits at every level, where the likelihood cannot be followed along it."""
 
-    def profiled_in(self, fit: "Fit", k: int) -> "Fit":
+    def profiled_in(self, fit: Fit, k: int) -> Fit:
         """The fit along whose likelihood entry k is profiled."""
         return fit
 

@@ -1,19 +1,16 @@
 """Wald tests of several restrictions at once."""
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import scipy
+lazy import pandas as pd
 
 from glmm_jax.inference.delta import delta_method
 from glmm_jax.inference.entries import Entries
 from glmm_jax.inference.intervals import covariance_of, table
-
-if TYPE_CHECKING:
-    import pandas as pd
-
-    from glmm_jax.inference.result import Fit
+lazy from glmm_jax.inference.result import Fit
 
 COLUMNS = ["statistic", "df", "df_denominator", "p_value"]
 
@@ -55,7 +52,7 @@ def _named_rows(entries: Entries, part: str | Mapping[str, float]) -> np.ndarray
 def _numbers(given: Any, what: str) -> np.ndarray:
     try:
         numbers = np.asarray(given, float)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         numbers = np.array(np.nan)
     if not np.isfinite(numbers).all():
         raise ValueError(f"{what} must hold finite numbers, not {given!r}.")
@@ -95,7 +92,7 @@ def wald_test(
     return [ratio, df, below, p_value]
 
 
-def linear_test(fit: "Fit", matrix: np.ndarray, targets: Any, sandwich: bool) -> list[float]:
+def linear_test(fit: Fit, matrix: np.ndarray, targets: Any, sandwich: bool) -> list[float]:
     used = np.flatnonzero(matrix.any(0))
     covariance, denominator = fit._reference(used, sandwich)
     rows = matrix[:, used]
@@ -125,7 +122,7 @@ def restrictions(entries: Entries, contrast: Any, value: Any) -> tuple[np.ndarra
     return matrix, targets
 
 
-def joint_test(fit: "Fit", contrast: Any, value: Any, sandwich: bool) -> "pd.DataFrame":
+def joint_test(fit: Fit, contrast: Any, value: Any, sandwich: bool) -> pd.DataFrame:
     if callable(contrast):
         _, values, covariance = delta_method(fit.entries, contrast, covariance_of(fit, sandwich))
         row = wald_test(values - _targets(value, len(values)), covariance)

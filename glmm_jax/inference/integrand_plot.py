@@ -1,7 +1,7 @@
 """One subject's integrand beside its Laplace approximation, and the weights of importance draws from it."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,14 +13,12 @@ from glmm_jax.engine.proposals import StudentT
 from glmm_jax.inference.plots import GREY, panels, text
 from glmm_jax.inference.responses import generator
 from glmm_jax.inference.user_rows import on_device, with_subject
-
-if TYPE_CHECKING:
-    from glmm_jax.inference.result import Fit
+lazy from glmm_jax.inference.result import Fit
 
 _REACH = 6  # standard deviations of the approximation
 
 
-def _log_integrand(fit: "Fit", place: int) -> Callable[[jax.Array], jax.Array]:
+def _log_integrand(fit: Fit, place: int) -> Callable[[jax.Array], jax.Array]:
     """h(u), in unconstrained coordinates."""
     model, data = fit.model, fit.data
     count, start = int(np.asarray(data.counts)[place]), int(np.asarray(data.starts)[place])
@@ -43,7 +41,7 @@ def _log_integrand(fit: "Fit", place: int) -> Callable[[jax.Array], jax.Array]:
 
 
 def plot_integrand(
-    fit: "Fit", subject: Any, *, effect: int = 0, draws: int = 1024, df: float = 4.0, ax: Any = None
+    fit: Fit, subject: Any, *, effect: int = 0, draws: int = 1024, df: float = 4.0, ax: Any = None
 ) -> np.ndarray:
     """Two axes: the subject's integrand beside its Laplace approximation, and the weights of importance draws.
 

@@ -2,20 +2,17 @@
 
 from collections.abc import Iterable
 from statistics import NormalDist
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+lazy import pandas as pd
 
 from glmm_jax.engine.arguments import check_choice, check_count, check_level
 from glmm_jax.inference.entries import Entries
 from glmm_jax.inference.profiles import profile_limits, profile_rows
+lazy from glmm_jax.inference.result import Fit
 
-if TYPE_CHECKING:
-    import pandas as pd
-
-    from glmm_jax.inference.result import Fit
-
-Names = str | Iterable[str] | None
+type Names = str | Iterable[str] | None
 
 
 def normal_quantile(level: float) -> float:
@@ -24,9 +21,7 @@ def normal_quantile(level: float) -> float:
     return -NormalDist().inv_cdf((1 - float(level)) / 2)
 
 
-def table(columns: Any, labels: Iterable[Any], name: str | None = None) -> "pd.DataFrame":
-    import pandas as pd
-
+def table(columns: Any, labels: Iterable[Any], name: str | None = None) -> pd.DataFrame:
     return pd.DataFrame(columns, labels if isinstance(labels, pd.Index) else pd.Index(labels, name=name))
 
 
@@ -46,8 +41,8 @@ def limits_within(values: np.ndarray, half_width: np.ndarray, low: Any, high: An
 
 
 def confint(
-    fit: "Fit", parameters: Names, method: str, level: float, n: int, seed: Any, progress: bool | None
-) -> "pd.DataFrame":
+    fit: Fit, parameters: Names, method: str, level: float, n: int, seed: Any, progress: bool | None
+) -> pd.DataFrame:
     entries, zeta = fit.entries, normal_quantile(level)
     check_choice("method", method, ("wald", "sandwich", "profile", "bootstrap"))
     chosen = entries.select(parameters)
@@ -66,13 +61,11 @@ def confint(
     return found
 
 
-def profile(fit: "Fit", parameters: Names, level: float, points: int, progress: bool | None) -> "pd.DataFrame":
-    import pandas as pd
-
+def profile(fit: Fit, parameters: Names, level: float, points: int, progress: bool | None) -> pd.DataFrame:
     check_count("points", points)
     rows = profile_rows(fit, fit.entries.select(parameters), normal_quantile(level), points, progress)
     return pd.DataFrame(rows, columns=["parameter", "value", "log_likelihood", "zeta"])
 
 
-def covariance_of(fit: "Fit", sandwich: bool) -> np.ndarray:
+def covariance_of(fit: Fit, sandwich: bool) -> np.ndarray:
     return fit.sandwich_covariance if sandwich else fit.entries.covariance()

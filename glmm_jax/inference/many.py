@@ -44,7 +44,7 @@ class ManyFits:
             self._entries = self._entries or record.entries
             self._records.append(record._replace(entries=None))
         self.index = labels
-        self.parameter_names = list(dict.fromkeys(name for record in self._records for name in record.names))
+        self.parameter_names = list(dict.fromkeys([*record.names for record in self._records]))
         self.log_likelihood, self.converged = self._series("log_likelihood"), self._series("converged")
         self.method, self.integration_error = self._series("method"), self._series("integration_error")
         self.status, self.notes = self._series("status"), self._series("notes")

@@ -1,13 +1,12 @@
 """Whether two hand-written fits have comparable likelihoods, and whether one model is a special case of the other."""
 
 import itertools
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
-if TYPE_CHECKING:
-    from glmm_jax.inference.result import Fit
+lazy from glmm_jax.inference.result import Fit
 
 
 class Nesting(NamedTuple):
@@ -17,7 +16,7 @@ class Nesting(NamedTuple):
     boundaries: int
 
 
-def obstacle(one: "Fit", other: "Fit") -> str:
+def obstacle(one: Fit, other: Fit) -> str:
     """Why two hand-written fits cannot be compared, as far as their data show."""
     if one.estimate.settings.log_prior or other.estimate.settings.log_prior:
         return "a fit with log_prior does not maximise the likelihood"
@@ -33,7 +32,7 @@ def obstacle(one: "Fit", other: "Fit") -> str:
     return ""
 
 
-def nesting(small: "Fit", large: "Fit") -> Nesting:
+def nesting(small: Fit, large: Fit) -> Nesting:
     held = {name: value for name, value, free in zip(*_facts(small), strict=True) if not free}
     freed = sum(
         free and held.get(name, np.nan) in ends and np.isfinite(held[name])
@@ -43,5 +42,5 @@ def nesting(small: "Fit", large: "Fit") -> Nesting:
     return Nesting(True, int(max(freed, added)))
 
 
-def _facts(fit: "Fit") -> tuple[list[str], np.ndarray, np.ndarray]:
+def _facts(fit: Fit) -> tuple[list[str], np.ndarray, np.ndarray]:
     return fit.entries.names, fit.entries.values, fit.entries.free

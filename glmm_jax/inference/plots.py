@@ -1,17 +1,14 @@
 """Plots through matplotlib. Each takes the axes to draw on, or makes a figure, and returns the axes."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import scipy
+lazy import pandas as pd
 
 from glmm_jax.inference.intervals import normal_quantile
 from glmm_jax.inference.responses import Responses, generator
-
-if TYPE_CHECKING:
-    import pandas as pd
-
-    from glmm_jax.inference.result import Fit
+lazy from glmm_jax.inference.result import Fit
 
 _MAX_POINTS = 5000
 _MAX_LABELS = 60
@@ -52,13 +49,11 @@ def _thinned(n: int) -> np.ndarray:
     return np.linspace(0, n - 1, min(n, _MAX_POINTS)).round().astype(int)
 
 
-def plot_residuals(fit: "Fit", against: Any = None, *, seed: Any = 0, ax: Any = None) -> np.ndarray:
+def plot_residuals(fit: Fit, against: Any = None, *, seed: Any = 0, ax: Any = None) -> np.ndarray:
     """Two axes of quantile residuals: against normal quantiles, and with their quartiles along a predictor.
 
     `against` is a column's name, or a value for each row. By default it is the rank of the mean at zero effects.
     """
-    import pandas as pd
-
     column, label = _along(fit.responses, against)
     uniform = fit.residuals("quantile", seed=seed).to_numpy()
     left, right = axes = panels(ax, 2)
@@ -89,9 +84,7 @@ def plot_residuals(fit: "Fit", against: Any = None, *, seed: Any = 0, ax: Any = 
     return axes
 
 
-def _along(responses: Responses, against: Any) -> tuple["pd.Series", Any]:
-    import pandas as pd
-
+def _along(responses: Responses, against: Any) -> tuple[pd.Series, Any]:
     if against is None:  # a mean that used the modes would depend on the response, and so show a false trend
         means = responses.in_order(
             responses.on_response_scale(responses.moments(responses.effects("zero"), generator(0))[0])
@@ -106,7 +99,7 @@ def _along(responses: Responses, against: Any) -> tuple["pd.Series", Any]:
     return column, "Predictor" if column.name is None else column.name
 
 
-def plot_random_effects(fit: "Fit", group: str | None = None, *, level: float = 0.95, ax: Any = None) -> np.ndarray:
+def plot_random_effects(fit: Fit, group: str | None = None, *, level: float = 0.95, ax: Any = None) -> np.ndarray:
     """A caterpillar plot of one grouping factor's effects with intervals: axes for each effect, sorted by the first."""
     tables = fit.random_effects
     if not tables:
@@ -130,7 +123,7 @@ def plot_random_effects(fit: "Fit", group: str | None = None, *, level: float = 
     return axes
 
 
-def curves(table: "pd.DataFrame", numeric: bool, ylabel: str, ax: Any) -> Any:
+def curves(table: pd.DataFrame, numeric: bool, ylabel: str, ax: Any) -> Any:
     """Estimates along the last level of the index, with bands or bars, in a colour for each value of the others."""
     (one,), (*others, name) = panels(ax, 1), table.index.names
     levels = list(range(len(others))) if len(others) > 1 else 0
@@ -155,13 +148,11 @@ def curves(table: "pd.DataFrame", numeric: bool, ylabel: str, ax: Any) -> Any:
     return one
 
 
-def plot_profile(fit: "Fit", parameters: Any = None, *, level: float = 0.95, ax: Any = None) -> np.ndarray:
+def plot_profile(fit: Fit, parameters: Any = None, *, level: float = 0.95, ax: Any = None) -> np.ndarray:
     """Axes for each parameter's profile, which is a V with straight arms where a Wald interval is right.
 
     `parameters` are as in `profile`, or its result. The limits at `level` are where a curve meets the dashed line.
     """
-    import pandas as pd
-
     z = normal_quantile(level)
     table = parameters if isinstance(parameters, pd.DataFrame) else fit.profile(parameters, level=1 - (1 - level) / 5)
     if not {"parameter", "value", "zeta"}.issubset(table.columns):

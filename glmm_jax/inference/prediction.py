@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+lazy import pandas as pd
 
 from glmm_jax.engine.arguments import check_choice
 from glmm_jax.engine.binding import check_arguments
@@ -36,11 +37,7 @@ from glmm_jax.inference.user_rows import (
     subject_of_rows,
     zero_effects,
 )
-
-if TYPE_CHECKING:
-    import pandas as pd
-
-    from glmm_jax.inference.result import Fit
+lazy from glmm_jax.inference.result import Fit
 
 EFFECTS = ("conditional", "zero", "marginal")
 _STEP = 1e-3  # standard errors
@@ -48,13 +45,13 @@ _NODES = {1: 31, 2: 15, 3: 7, 4: 5}  # in each dimension, by the number of effec
 _BATCHES, _BATCH = 64, 64  # of draws of the effects
 
 
-def variance_along(gradients: np.ndarray, fit: "Fit") -> np.ndarray:
+def variance_along(gradients: np.ndarray, fit: Fit) -> np.ndarray:
     """The delta method, for a gradient in θ in each row."""
     return np.maximum(np.einsum("ip,ip->i", gradients @ fit.entries.theta_covariance, gradients), 0)
 
 
 def predict(
-    fit: "Fit",
+    fit: Fit,
     data: Any = None,
     effects: str = "conditional",
     *,
@@ -62,7 +59,7 @@ def predict(
     interval: str | None = None,
     level: float = 0.95,
     given: Any = None,
-) -> "pd.Series | pd.DataFrame":
+) -> pd.Series | pd.DataFrame:
     """`mean`, a function with the likelihood's arguments, for each row of grouped `data` or of the fit's own.
 
     Args:
@@ -70,8 +67,6 @@ def predict(
         interval: "confidence" for a frame of estimate, se, lower and upper.
         given: grouped observations from which to find the subjects' effects, in place of the fit's data.
     """
-    import pandas as pd
-
     check_choice("effects", effects, EFFECTS)
     check_choice("interval", interval, (None, "confidence"))
     z = normal_quantile(level)
@@ -113,7 +108,7 @@ def predict(
     return pd.DataFrame({name: in_given_order(x, data) for name, x in columns.items()}, row_index(data))
 
 
-def _at_effects(fit: "Fit", data: GroupedData, mean: Callable[..., Any], codes: Any, theta: Any, b: Any) -> jax.Array:
+def _at_effects(fit: Fit, data: GroupedData, mean: Callable[..., Any], codes: Any, theta: Any, b: Any) -> jax.Array:
     params = on_device(fit.estimate.parameters.to_params(theta))
     values = each_row(fit.model, data, at_rows(b, codes), lambda key, *arguments: mean(params, *arguments))
     if values.ndim != 1:
@@ -122,8 +117,6 @@ def _at_effects(fit: "Fit", data: GroupedData, mean: Callable[..., Any], codes: 
 
 
 def _places(labels: np.ndarray, known: np.ndarray) -> np.ndarray:
-    import pandas as pd
-
     places = pd.Index(known).get_indexer(pd.Index(labels))
     if (places < 0).any():
         raise ValueError(
@@ -143,7 +136,7 @@ def _delta_method(value: Callable[[np.ndarray], np.ndarray], theta: np.ndarray, 
     return total
 
 
-def _mean_square_change(fit: "Fit", observed: GroupedData, at_effects: Traced, estimate: np.ndarray) -> np.ndarray:
+def _mean_square_change(fit: Fit, observed: GroupedData, at_effects: Traced, estimate: np.ndarray) -> np.ndarray:
     """From `estimate`, over the normal approximation to the effects: on a grid where they are few, or else by draws."""
     model, theta, rng = fit.model, fit.estimate.theta, generator(0)
     given = posterior(model, fit.params, observed, start=fit.modes if observed is fit.data else None)

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import cache, partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,9 +23,7 @@ from glmm_jax.inference.axes import Axis
 from glmm_jax.inference.entries import Entries
 from glmm_jax.inference.likelihood import climbing, highest, reopened
 from glmm_jax.inference.notes import FitWarning
-
-if TYPE_CHECKING:
-    from glmm_jax.inference.result import Fit
+lazy from glmm_jax.inference.result import Fit
 
 _MAX_STEPS = 60
 _HIGHER = 0.01  # a rise in log likelihood that no tolerance of the fit explains
@@ -152,7 +150,7 @@ def _secant(before: Stop, latest: Stop, zeta: float) -> float:
 
 
 def _walks(
-    fit: "Fit", chosen: np.ndarray, zeta: float, progress: bool | None
+    fit: Fit, chosen: np.ndarray, zeta: float, progress: bool | None
 ) -> Iterator[tuple[int, list[tuple[Walk, Stop]] | tuple[float, float]]]:
     """For each entry, both sides with their limits; or limits that need no walk."""
     entries, troubles = fit.entries, []
@@ -182,7 +180,7 @@ def _walks(
         warnings.warn(trouble, FitWarning, stacklevel=5)
 
 
-def profile_limits(fit: "Fit", chosen: np.ndarray, zeta: float, progress: bool | None) -> np.ndarray:
+def profile_limits(fit: Fit, chosen: np.ndarray, zeta: float, progress: bool | None) -> np.ndarray:
     limits = []
     for _, sides in _walks(fit, chosen, zeta, progress):
         if isinstance(sides, tuple):
@@ -216,7 +214,7 @@ def _curve(walk: Walk, limit: Stop, points: int) -> list[Stop]:
 
 
 def profile_rows(
-    fit: "Fit", chosen: np.ndarray, zeta: float, points: int, progress: bool | None
+    fit: Fit, chosen: np.ndarray, zeta: float, points: int, progress: bool | None
 ) -> list[tuple[str, float, float, float]]:
     """Name, value, log likelihood and ζ, at each estimate and `points` places on each side of it."""
     rows, top = [], fit.log_likelihood + fit.log_prior

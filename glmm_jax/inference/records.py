@@ -1,14 +1,12 @@
 """What is kept of each fit among many."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+lazy import pandas as pd
 
-if TYPE_CHECKING:
-    import pandas as pd
-
-    from glmm_jax.inference.result import Fit
+lazy from glmm_jax.inference.result import Fit
 
 
 class Record(NamedTuple):
@@ -29,7 +27,7 @@ class Record(NamedTuple):
     satterthwaite: Callable[[], Any] | None = None  # of a linear model
 
 
-def record_of(fit: "Fit", notes: list[str]) -> Record:
+def record_of(fit: Fit, notes: list[str]) -> Record:
     estimate, entries = fit.estimate, fit.entries
     findings = {
         "not_converged": not fit.converged,
@@ -52,15 +50,13 @@ def record_of(fit: "Fit", notes: list[str]) -> Record:
     )
 
 
-def by_parameter(records: list[Record], field: str, names: list[str], index: "pd.Index") -> "pd.DataFrame":
+def by_parameter(records: list[Record], field: str, names: list[str], index: pd.Index) -> pd.DataFrame:
     """A row for each record and a column for each name; NaN where a record lacks one."""
-    import pandas as pd
-
     table, places = np.full((len(records), len(names)), np.nan), {name: k for k, name in enumerate(names)}
     for row, record in zip(table, records, strict=True):
         row[[places[name] for name in record.names]] = getattr(record, field)
     return pd.DataFrame(table, index, names)
 
 
-def tally(status: "pd.Series") -> str:
+def tally(status: pd.Series) -> str:
     return ", ".join(f"{count:,} {name}" for name, count in status.value_counts().items())

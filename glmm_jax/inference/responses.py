@@ -2,15 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+lazy import pandas as pd
 
 from glmm_jax.engine.arguments import check_choice, check_count
 from glmm_jax.fitting.progress import track
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 MAX_SIMULATED = 10**9  # numbers in one table
 _REPLICATES = 1000  # behind a moment or a probability that has no closed form
@@ -34,7 +32,7 @@ class Responses(ABC):
         copies: how many groups each row's group stands for.
     """
 
-    index: "pd.Index"
+    index: pd.Index
     counts: np.ndarray
     copies: np.ndarray
 
@@ -84,8 +82,6 @@ class Responses(ABC):
 
     def table(self, draws: np.ndarray) -> Any:
         """Simulated responses, with rows first, as the user holds responses."""
-        import pandas as pd
-
         return pd.DataFrame(draws, self.index, copy=False) if draws.ndim == 2 else draws
 
 

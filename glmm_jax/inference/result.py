@@ -3,10 +3,11 @@
 import os
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
+lazy import pandas as pd
 
 from glmm_jax.engine.data import GroupedData
 from glmm_jax.engine.model import Model
@@ -37,11 +38,7 @@ from glmm_jax.inference.likelihood import Fitted
 from glmm_jax.inference.responses import Responses, simulate
 from glmm_jax.inference.sampler import SampledResponses, Sampler
 from glmm_jax.inference.user_rows import effects_at, effects_tables
-
-if TYPE_CHECKING:
-    import pandas as pd
-
-    from glmm_jax.inference.bootstrap import Bootstrap
+lazy from glmm_jax.inference.bootstrap import Bootstrap, bootstrap, sampled_replicates
 
 
 class Fit:
@@ -120,12 +117,12 @@ class Fit:
         return effects_at(self.model, self.estimate.modes)
 
     @property
-    def random_effects(self) -> dict[str, "pd.DataFrame"]:
+    def random_effects(self) -> dict[str, pd.DataFrame]:
         """`modes` as a frame for each grouping factor; a single factor is called "subject"."""
         return effects_tables(self.data, self.modes)
 
     @property
-    def random_effects_sd(self) -> dict[str, "pd.DataFrame"]:
+    def random_effects_sd(self) -> dict[str, pd.DataFrame]:
         """Laid out like `random_effects`: standard deviations given the data, by the normal approximation."""
         with jax.enable_x64(True):
             given = posterior(self.model, self.params, self.data, start=self.modes)
@@ -164,7 +161,7 @@ class Fit:
         n: int = 1000,
         seed: Any = None,
         progress: bool | None = None,
-    ) -> "pd.DataFrame":
+    ) -> pd.DataFrame:
         """Confidence intervals: a frame of estimate, lower and upper, indexed by `parameter_names`.
 
         Args:
@@ -176,28 +173,28 @@ class Fit:
 
     def profile(
         self, parameters: Names = None, *, level: float = 0.99, points: int = 8, progress: bool | None = None
-    ) -> "pd.DataFrame":
+    ) -> pd.DataFrame:
         """Profile likelihoods, at `points` values on each side of each estimate, out to the limits at `level`.
 
         The columns are parameter, value, log_likelihood and zeta: the signed root of twice the fall from the peak.
         """
         return intervals.profile(self, parameters, level, points, progress)
 
-    def derive(self, function: Callable[[Any], Any], *, level: float = 0.95, sandwich: bool = False) -> "pd.DataFrame":
+    def derive(self, function: Callable[[Any], Any], *, level: float = 0.95, sandwich: bool = False) -> pd.DataFrame:
         """The estimate, se, lower and upper of `function(params)`, by the delta method.
 
         The function may use NumPy or JAX, and return a number, an array or a dict of them: each number gets a row.
         """
         return delta.derive(self, function, level, sandwich)
 
-    def test(self, contrast: Any, value: Any = 0.0, *, sandwich: bool = False) -> "pd.DataFrame":
+    def test(self, contrast: Any, value: Any = 0.0, *, sandwich: bool = False) -> pd.DataFrame:
         """A joint Wald test that `contrast` equals `value`: χ², or Satterthwaite's F for a linear model's coefficients.
 
         `contrast` is a name, a dict from name to weight, a list of either, a matrix, or a function as in `derive`.
         """
         return hypotheses.joint_test(self, contrast, value, sandwich)
 
-    def influence(self, parameters: Names = None, *, refit: int = 30, progress: bool | None = None) -> "pd.DataFrame":
+    def influence(self, parameters: Names = None, *, refit: int = 30, progress: bool | None = None) -> pd.DataFrame:
         """For each subject, Cook's distance over `parameters`, and each estimate less its value without the subject.
 
         The `refit` most influential subjects (True for all) are left out in turn; the rest are first-order estimates.
@@ -215,15 +212,11 @@ class Fit:
         """
         return simulate(self.responses, n, seed, effects, progress)
 
-    def bootstrap(self, n: int = 1000, seed: Any = None, *, progress: bool | None = None) -> "Bootstrap":
+    def bootstrap(self, n: int = 1000, seed: Any = None, *, progress: bool | None = None) -> Bootstrap:
         """The parametric bootstrap: `n` sets of responses simulated at the estimates, each fitted like the data."""
-        from glmm_jax.inference.bootstrap import bootstrap
-
         return bootstrap(self, n, seed, progress)
 
     def _replicates(self, n: int, rng: np.random.Generator) -> Iterator[Any]:
-        from glmm_jax.inference.bootstrap import sampled_replicates
-
         return sampled_replicates(self, n, rng)
 
     predict = prediction.predict

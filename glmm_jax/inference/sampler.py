@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -26,9 +26,7 @@ from glmm_jax.inference.user_rows import (
     with_subject,
     zero_effects,
 )
-
-if TYPE_CHECKING:
-    from glmm_jax.inference.result import Fit
+lazy from glmm_jax.inference.result import Fit
 
 _BLOCK = 2**16  # responses in one call
 
@@ -69,7 +67,7 @@ def _draw_block(draw: Traced, with_effects: bool, keys: jax.Array, effects: Any)
 class SampledResponses(Responses):
     """Rows are in the order of `data.rows`. A value of the effects is laid out like `fit.modes`."""
 
-    def __init__(self, fit: "Fit") -> None:
+    def __init__(self, fit: Fit) -> None:
         if not isinstance(fit.sampler, Sampler):
             raise TypeError(
                 "A hand-written model needs a sampler for this. Pass sampler=gj.Sampler(column, observation, effects) "
@@ -140,7 +138,7 @@ class SampledResponses(Responses):
             keys, places = jax.random.split(key, len(labels)), np.arange(len(labels))
             return jax.vmap(lambda key, place: function(key, params, *with_subject(data, place)))(keys, places)
 
-        parts = map(draws, functions, jax.random.split(key, len(functions)), jax.tree.leaves(data.labels))
+        parts = map(draws, functions, jax.random.split(key, len(functions)), jax.tree.leaves(data.labels), strict=True)
         effects = jax.tree.unflatten(structure, parts)
         if (found := _layout(effects)) != (wanted := _layout(self._modes)):
             raise ValueError(f"The sampler's effects must be laid out like the model's, {wanted}, not {found}.")

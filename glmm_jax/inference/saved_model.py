@@ -1,7 +1,7 @@
 """A hand-written fit's parameters and data as a document, and back."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,14 +17,12 @@ from glmm_jax.fitting.records import Estimate
 from glmm_jax.inference import encoding
 from glmm_jax.inference.archive import LoadError
 from glmm_jax.inference.saving import needed, restored_estimate, unless_code
-
-if TYPE_CHECKING:
-    from glmm_jax.inference.result import Fit
+lazy from glmm_jax.inference.result import Fit
 
 _CONSTRAINTS = {name: getattr(bijections, name) for name in ("real", "positive", "unit_interval", "covariance_matrix")}
 
 
-def model_record(fit: "Fit") -> dict[str, Any]:
+def model_record(fit: Fit) -> dict[str, Any]:
     start, constraints, fixed = fit.estimate.parameters.arguments()
     names = {bijection: name for name, bijection in _CONSTRAINTS.items()}
     leaves = jax.tree.leaves(start)

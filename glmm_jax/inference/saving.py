@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -17,9 +17,7 @@ from glmm_jax.inference import encoding
 from glmm_jax.inference.archive import LoadError
 from glmm_jax.inference.encoding import NotData
 from glmm_jax.inference.likelihood import reopened
-
-if TYPE_CHECKING:
-    from glmm_jax.inference.result import Fit
+lazy from glmm_jax.inference.result import Fit
 
 _FACTS: dict[str, Any] = {
     "log_likelihood": float,
@@ -46,7 +44,7 @@ def needed(given: Any, argument: str, what: str) -> Any:
     return given
 
 
-def result_record(fit: "Fit") -> dict[str, Any]:
+def result_record(fit: Fit) -> dict[str, Any]:
     estimate = fit.estimate
     return {
         "names": fit.parameter_names,
@@ -109,7 +107,7 @@ def restored_estimate(
         return replace(estimate, status=np.where(objective.weights > 0, peak.per_subject("status"), 0))
 
 
-def check_estimates(fit: "Fit", record: dict[str, Any]) -> None:
+def check_estimates(fit: Fit, record: dict[str, Any]) -> None:
     same = fit.parameter_names == record["names"]
     for found, name in ((fit.entries.values, "estimates"), (fit.entries.errors, "standard_errors")):
         same = same and np.allclose(found, record[name], rtol=1e-4, atol=1e-9, equal_nan=True)

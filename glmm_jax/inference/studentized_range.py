@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import scipy
+lazy from scipy.optimize.elementwise import find_root
 
 _LONGEST = 50.0  # a range whose tail is about to underflow
 _NODES = 801
@@ -38,13 +39,11 @@ def tail(q: np.ndarray, k: int, df: np.ndarray) -> np.ndarray:
         return np.exp(log_weights + tails).sum(0) / np.exp(log_weights).sum(0)
 
     parts = (np.split(x, range(_AT_ONCE, len(x), _AT_ONCE)) for x in (np.minimum(q, 1e100), np.minimum(df, 1e12)))
-    return np.minimum(np.concatenate(list(map(some, *parts))), 1)
+    return np.minimum(np.concatenate(list(map(some, *parts, strict=True))), 1)
 
 
 def quantile(level: float, k: int, df: np.ndarray) -> np.ndarray:
     """It lies between those of one difference and of Bonferroni's bound."""
-    from scipy.optimize.elementwise import find_root
-
     df, places = np.unique(df, return_inverse=True)
     low, high = (-(2**0.5) * scipy.special.stdtrit(df, (1 - level) / tests) for tests in (2, k * (k - 1)))
     found = find_root(

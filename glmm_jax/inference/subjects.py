@@ -1,10 +1,11 @@
 """What each subject contributes to a fit: sandwich covariances and influence."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
+lazy import pandas as pd
 
 from glmm_jax.engine.data import GroupedData
 from glmm_jax.engine.grouping import group
@@ -13,11 +14,7 @@ from glmm_jax.fitting.progress import track
 from glmm_jax.fitting.records import Estimate
 from glmm_jax.inference.intervals import Names, table
 from glmm_jax.inference.likelihood import highest, reopened
-
-if TYPE_CHECKING:
-    import pandas as pd
-
-    from glmm_jax.inference.result import Fit
+lazy from glmm_jax.inference.result import Fit
 
 MIN_SUBJECTS = 5
 
@@ -29,7 +26,7 @@ def single_rows(data: GroupedData, estimate: Estimate) -> tuple[GroupedData, Est
     return group(rows, np.arange(data.n_rows), weights=weights), replace(estimate, modes=np.zeros((data.n_rows, 1)))
 
 
-def _independent_subjects(fit: "Fit", purpose: str) -> tuple[GroupedData, Estimate, Any]:
+def _independent_subjects(fit: Fit, purpose: str) -> tuple[GroupedData, Estimate, Any]:
     data, estimate, labels = fit._by_subject()
     if (count := np.count_nonzero(np.asarray(data.weights))) < MIN_SUBJECTS:
         raise ValueError(
@@ -39,7 +36,7 @@ def _independent_subjects(fit: "Fit", purpose: str) -> tuple[GroupedData, Estima
     return data, estimate, labels
 
 
-def _scores(fit: "Fit", data: GroupedData, estimate: Estimate) -> np.ndarray:
+def _scores(fit: Fit, data: GroupedData, estimate: Estimate) -> np.ndarray:
     """Each subject's gradient in θ, with an even share of that of a prior or of REML's term, so that they sum to 0."""
     errors = np.sqrt(np.diag(fit.entries.theta_covariance))
     with reopened(fit.model, data, estimate, with_prior=False) as (objective, peak):
@@ -56,14 +53,14 @@ def _scores(fit: "Fit", data: GroupedData, estimate: Estimate) -> np.ndarray:
     return scores - weights @ scores / weights.sum()
 
 
-def sandwich_covariance(fit: "Fit") -> np.ndarray:
+def sandwich_covariance(fit: Fit) -> np.ndarray:
     """B⁻¹ (Σ weight · score scoreᵀ) B⁻¹ over the entries, with B the observed information."""
     data, estimate, _ = _independent_subjects(fit, "A sandwich covariance")
     shifts = _scores(fit, data, estimate) @ fit.entries.theta_covariance
     return fit.entries.covariance((shifts.T * np.asarray(data.weights)) @ shifts)
 
 
-def influence(fit: "Fit", parameters: Names, refit: int, progress: bool | None) -> "pd.DataFrame":
+def influence(fit: Fit, parameters: Names, refit: int, progress: bool | None) -> pd.DataFrame:
     if not isinstance(refit, int | np.integer) or refit < 0:
         raise ValueError(f"refit must be a whole number of subjects, True for all or False for none, not {refit!r}.")
     entries, chosen = fit.entries, fit.entries.select(parameters)
@@ -96,7 +93,7 @@ def _whitener(covariance: np.ndarray) -> tuple[np.ndarray, int]:
     return axes[:, kept] / np.sqrt(sizes[kept]) / errors[:, None], int(kept.sum())
 
 
-def _values_without(fit: "Fit", data: GroupedData, estimate: Estimate, subject: int) -> Any:
+def _values_without(fit: Fit, data: GroupedData, estimate: Estimate, subject: int) -> Any:
     weights = np.array(data.weights)
     weights[subject] = 0
     fewer = data.changed(weights=weights)

@@ -22,7 +22,7 @@ class Table:
     def text(self) -> str:
         widths = [max(map(len, column)) for column in zip(*self.rows, strict=True)]
         return "\n".join(
-            "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
+            "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:], strict=True)]).rstrip()
             for name, *cells in self.rows
         )
 
@@ -41,7 +41,7 @@ class Summary(str):
 
     _parts: tuple[list[str], list[Table], list[str]]
 
-    def __new__(cls, heading: list[str], tables: list[Table], notes: list[str]) -> "Summary":
+    def __new__(cls, heading: list[str], tables: list[Table], notes: list[str]) -> Summary:
         paragraphs = ["\n".join(heading), *(table.text() for table in tables)]
         paragraphs += [textwrap.fill(f"Note: {note}", 120, break_on_hyphens=False) for note in notes]
         summary = super().__new__(cls, "\n\n".join(paragraphs))

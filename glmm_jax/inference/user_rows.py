@@ -1,19 +1,17 @@
 """Calls a user's function on every row of grouped data, as the engine calls the likelihood."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+lazy import pandas as pd
 
 from glmm_jax.engine.data import GroupedData, take
 from glmm_jax.engine.model import Model
 from glmm_jax.engine.program import Traced
 from glmm_jax.engine.tracing import trace
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 
 def subject_of_rows(data: GroupedData) -> np.ndarray:
@@ -35,10 +33,8 @@ def in_given_order(values: np.ndarray, data: GroupedData) -> np.ndarray:
     return values[np.argsort(np.asarray(data.positions))]
 
 
-def row_index(data: GroupedData) -> "pd.Index":
+def row_index(data: GroupedData) -> pd.Index:
     """The rows' labels in that order: the index of the pandas objects that held them, or 0, 1, 2, ..."""
-    import pandas as pd
-
     if data.row_table is None:
         return pd.RangeIndex(len(data.positions))
     labels = data.row_table.labels[np.sort(np.asarray(data.positions))]
@@ -78,9 +74,8 @@ def zero_effects(model: Model, data: GroupedData) -> Any:
     return effects_at(model, jax.tree.map(lambda part, x: np.zeros((len(x), part.size)), model.layout, data.labels))
 
 
-def effects_tables(data: GroupedData, effects: Any, covariances: Any = None) -> dict[str, "pd.DataFrame"]:
+def effects_tables(data: GroupedData, effects: Any, covariances: Any = None) -> dict[str, pd.DataFrame]:
     """For each factor, a row for each label and a column for each entry: of `effects`, or their standard deviations."""
-    import pandas as pd
 
     def table(factor: str, labels: np.ndarray, b: Any, covariance: Any) -> pd.DataFrame:
         columns: dict[str, np.ndarray] = {}
