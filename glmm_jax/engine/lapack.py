@@ -1,7 +1,7 @@
 """Keep batched LAPACK calls small enough to run on the calling thread.
 
-On a CPU, jaxlib splits a batch of more than 200,000 operations over XLA's thread pool and waits for it. When every
-thread of that pool is waiting so, as happens readily on two cores, the process hangs for ever.
+On a CPU, jaxlib can spread a batch of more than 200,000 operations over XLA's thread pool. That has hung processes on
+two cores, and crashed them on hundreds, where OpenBLAS starts threads of its own inside each task.
 """
 
 import sys

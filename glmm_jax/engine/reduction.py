@@ -19,7 +19,6 @@ from glmm_jax.engine.derivatives import lanewise, moving_positions, picked, repl
 from glmm_jax.engine.integrand import Parts
 from glmm_jax.engine.lapack import FACTORISATIONS
 from glmm_jax.engine.log_weights import safe_shift
-from glmm_jax.engine.loops import opaque
 from glmm_jax.engine.points import REPLICATES, Draws, Grid, Points
 from glmm_jax.engine.status import Status
 from glmm_jax.engine.tiling import Tile, materialise, rows_per_tile
@@ -198,7 +197,7 @@ def _rule(integrand: Reducible, with_tail: bool, primals: tuple[Any, ...], tange
     tile, _, _, frame = primals
     positions = moving_positions(tangents[3])
     per_lane = partial(_per_lane, integrand, tile, frame, positions)
-    sums, partials = opaque(lambda arguments: _accumulate(integrand, with_tail, positions, arguments))(tuple(primals))
+    sums, partials = _accumulate(integrand, with_tail, positions, tuple(primals))
     partials = per_lane(jnp.divide, jnp.where(sums.total > 0, sums.total, 1), partials)
     log_total, sums, partials = jax.tree.map(lambda x: checkpoint_name(x, SAVED), (_log_total(sums), sums, partials))
 

@@ -14,7 +14,6 @@ from glmm_jax.engine.data import GroupedData
 from glmm_jax.engine.derivatives import lanewise, select
 from glmm_jax.engine.integrand import Integrand
 from glmm_jax.engine.kernel import Peak, blank_unless, integrate_peak, rule_frame
-from glmm_jax.engine.loops import sealed
 from glmm_jax.engine.points import Draws, Points
 from glmm_jax.engine.program import Traced
 from glmm_jax.engine.reduction import Frame, fold
@@ -47,7 +46,6 @@ def _average(integrand: Integrand, tile: Tile, peak: Peak, points: Points, f: An
         return weight, jax.tree.map(lambda x: lanewise(weight, x) * x, f(integrand.algebra.to_array(u).T))
 
     @jax.checkpoint
-    @sealed
     def chunk(k: jax.Array) -> Any:
         return jax.tree.map(lambda x: x.sum(0), jax.vmap(term)(k))
 

@@ -12,7 +12,6 @@ from glmm_jax.engine.data import GroupedData, take
 from glmm_jax.engine.derivatives import in_one_pass
 from glmm_jax.engine.integrand import Integrand, Parts
 from glmm_jax.engine.kernel import Peak, find_peak, integrate_peak
-from glmm_jax.engine.loops import sealed
 from glmm_jax.engine.points import Points
 from glmm_jax.engine.precision import full_products
 from glmm_jax.engine.reduction import SAVED
@@ -39,7 +38,7 @@ def sweep(problem: Problem, data: GroupedData, start: Any, finish: Finish) -> An
             loaded = load(placement)
             return finish(piece.integrand, loaded.tile, find_peak(piece.integrand, *loaded))
 
-        return jax.lax.map(_checkpointed(sealed(one_tile, piece.inputs, data.rows)), _placements(piece))
+        return jax.lax.map(_checkpointed(one_tile), _placements(piece))
 
     with full_products(data.dtype):
         return _by_subject(problem, data, [run(piece) for piece in problem.pieces])
@@ -66,8 +65,7 @@ def total(problem: Problem, data: GroupedData, start: Any, points: Points | None
             weights = jnp.where(loaded.tile.live, take(data.weights, loaded.tile.subject), 0)
             return (in_one_pass(tile_total) if small else tile_total)((loaded, weights, points))
 
-        body = sealed(one_tile, piece.inputs, data.rows)
-        return jax.lax.map(body if small else _checkpointed(body), _placements(piece))
+        return jax.lax.map(one_tile if small else _checkpointed(one_tile), _placements(piece))
 
     with full_products(data.dtype):
         totals, status = zip(*map(run, problem.pieces), strict=True)
