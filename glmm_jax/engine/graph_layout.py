@@ -26,6 +26,7 @@ from glmm_jax.engine.tiling import (
 MAX_DENSE_EFFECTS = 12_000
 _CROWD = 64  # descendants
 _SMALL_ROWS, _SMALL_SIDE = 2**15, 512  # of a block for which several times the work costs far less than compiling
+_STRIP_COST = 7  # in rows, at the least: a narrow nested strip has a node to itself
 _NESTED_ENTRIES, _CROSSED_ENTRIES, _LEAST_SIDE = 16, 256, 64  # the shortest tables of a reusable tile
 
 
@@ -94,11 +95,12 @@ def _block(
     rows = by_leaf[counts[codes[by_leaf]] > 0][rows]
 
     loads = np.bincount(component[leaf], minlength=len(sides))[members]
-    deal, room = partial(_deal, members, loads, len(sides)), max(budget // width, 1)
+    deal, room = partial(_deal, members, loads, len(sides)), budget // width
+    full = _power_below(max(budget // max(width, _STRIP_COST), 1))
     if alone:
         slots = _slots(deal(room, 1), max(round_up(side, 2), _LEAST_SIDE), Sizing(), Sizing(_CROSSED_ENTRIES))
-    elif reusable and not order.crossed and (small or 4 * loads.max() <= _power_below(room)):
-        slots = _slots_of_full_tiles(deal, members, loads, _power_below(room), round_up(-(-least_rows() // width), 1))
+    elif reusable and not order.crossed and (small or 4 * loads.max() <= full):
+        slots = _slots_of_full_tiles(deal, members, loads, full, round_up(-(-least_rows() // width), 1))
     else:
         side = round_up(side, bits=5)
         slots = _slots(deal(room * 7 // 8, lapack.max_batch(side)), side, Sizing(), Sizing())  # capacities round up
