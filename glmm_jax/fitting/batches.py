@@ -19,7 +19,7 @@ from glmm_jax.engine.shards import Part
 from glmm_jax.engine.status import has_value
 from glmm_jax.fitting.batch_kernel import Batch, Outcome, precompute
 
-_NUMBERS_PER_BATCH, _MAX_TILES = 2**19, 64  # enough that dispatch, which holds Python's lock, is a small part of a call
+_NUMBERS_PER_BATCH, _MAX_TILES = 2**20, 64  # enough that dispatch, which holds Python's lock, is a small part of a call
 _NUMBERS_SIDE_BY_SIDE, _MAX_SIDE_BY_SIDE = 2**22, 256
 _NUMBERS_PER_SLOT = 16  # about what a call returns for a subject
 
