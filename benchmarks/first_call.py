@@ -39,7 +39,7 @@ def process_seconds(code: str, **variables: str) -> float:
     return time.perf_counter() - began
 
 
-def small(rounds: int = 5) -> None:
+def small(rounds: int = 15) -> None:
     whole, part = TOENAIL.format(rows=None), TOENAIL.format(rows=1200)
     with tempfile.TemporaryDirectory() as folder:
         cache = {"JAX_COMPILATION_CACHE_DIR": folder, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
