@@ -110,10 +110,15 @@ def _per_lane(
 
 
 def _accumulate(
-    integrand: Reducible, with_tail: bool, positions: list[int], arguments: tuple[Tile, Points, jax.Array, Frame]
+    integrand: Reducible,
+    with_tail: bool,
+    positions: list[int],
+    tile: Tile,
+    points: Points,
+    prior_at_mode: jax.Array,
+    frame: Frame,
 ) -> tuple[Sums, list[jax.Array]]:
     """The sums, and Σ_k w_k ∂h_k in the frame's leaves at `positions`."""
-    tile, points, prior_at_mode, frame = arguments
     moving, rebuild = picked(frame, positions), replacing(frame, positions)
 
     def per_lane(function: Callable[..., jax.Array], per_subject: jax.Array, leaves: Any) -> list[jax.Array]:
@@ -189,7 +194,7 @@ def reduce_points(
     integrand: Reducible, with_tail: bool, tile: Tile, points: Points, prior_at_mode: jax.Array, frame: Frame
 ) -> tuple[jax.Array, Sums]:
     """The log of the weighted sum, differentiable in `frame`, and the sums behind it."""
-    sums, _ = _accumulate(integrand, with_tail, [], (tile, points, prior_at_mode, frame))
+    sums, _ = _accumulate(integrand, with_tail, [], tile, points, prior_at_mode, frame)
     return _log_total(sums), sums
 
 
@@ -197,7 +202,7 @@ def _rule(integrand: Reducible, with_tail: bool, primals: tuple[Any, ...], tange
     tile, _, _, frame = primals
     positions = moving_positions(tangents[3])
     per_lane = partial(_per_lane, integrand, tile, frame, positions)
-    sums, partials = _accumulate(integrand, with_tail, positions, tuple(primals))
+    sums, partials = _accumulate(integrand, with_tail, positions, *primals)
     partials = per_lane(jnp.divide, jnp.where(sums.total > 0, sums.total, 1), partials)
     log_total, sums, partials = jax.tree.map(lambda x: checkpoint_name(x, SAVED), (_log_total(sums), sums, partials))
 
